@@ -1,0 +1,2 @@
+class Failure(Exception):
+    """A fault whose message tells the user all: it is neither retried nor given a traceback."""

@@ -1,0 +1,80 @@
+"""The cluster as stages see it. Ray is imported, and started, only when there is work for it."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from typing import Any, NamedTuple, Self, TypeVar
+
+from cluster.storage import Storage
+from cluster.worker import Worker
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+class Resources(NamedTuple):
+    cpus: int
+    gpus: int
+    cpus_per_node: int
+
+
+class Cluster:
+    """A connection to the Ray cluster at `address`, or to a private one on this machine.
+
+    Workers look in `code_folders` for modules that are not installed.
+    """
+
+    def __init__(self, address: str | None = None, code_folders: Sequence[str] = ()) -> None:
+        self.address = address
+        self.code_folders = tuple(code_folders)
+        self._session = ExitStack()
+        self._connected = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._connected = False
+        self._session.close()
+
+    def resources(self) -> Resources:
+        self._connect()
+        import ray
+
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        cpus = [int(node.get("CPU", 0)) for node in nodes]
+        gpus = sum(int(node.get("GPU", 0)) for node in nodes)
+        return Resources(max(1, sum(cpus)), gpus, max(1, *cpus))
+
+    def map(self, function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+        """Runs one task an item, yielding results as they finish.
+
+        Items are drawn only as cores come free. A task may run more than once.
+        """
+        in_flight = 2 * self.resources().cpus
+        from cluster import tasks
+
+        return tasks.fan_out(tasks.Parcel(function, self.code_folders), items, in_flight)
+
+    def run_group(
+        self,
+        function: Callable[[Worker], Result],
+        workers: int,
+        receive: Callable[[Any], None],
+        scratch: Storage,
+    ) -> Result:
+        """Runs a function on workers that share the cores, with a GPU each if there are any.
+
+        Returns the result of rank 0. If a worker dies, all start the function again.
+        """
+        resources = self.resources()
+        from cluster import groups, tasks
+
+        shape = groups.Shape.fit(workers, resources, one_machine=self.address is None)
+        return groups.run(tasks.Parcel(function, self.code_folders), shape, receive, scratch)
+
+    def _connect(self) -> None:
+        if not self._connected:
+            from cluster.startup import ray_session
+
+            self._session.enter_context(ray_session(self.address))
+            self._connected = True
