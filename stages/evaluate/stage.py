@@ -1,0 +1,69 @@
+"""The `evaluate` stage."""
+
+import posixpath
+from typing import Annotated, ClassVar
+
+from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag
+
+from cluster.listing import File
+from cluster.worker import Deferred
+from stages.errors import SettingsError, suggest
+from stages.evaluate import TASKS
+from stages.labels.prompts import DEFAULT_PROMPTS, Prompts
+from stages.output import Output
+from stages.settings import Location, Reference, as_list
+from stages.stage import Context, Kind, Stage
+
+MODEL_FILES = ("config.json", "model.safetensors", "tokenizer.json")
+
+
+def _is_a_task(task: str) -> str:
+    if task not in TASKS:
+        raise ValueError(f"there is no task {task}. {suggest(task, TASKS)}")
+    return task
+
+
+Model = Annotated[
+    Annotated[Reference, Tag("step")] | Annotated[Location, Tag("folder")],
+    Discriminator(lambda value: "folder" if "/" in str(value) else "step"),
+]
+Tasks = Annotated[tuple[Annotated[str, AfterValidator(_is_a_task)], ...], BeforeValidator(as_list)]
+
+
+class Evaluate(Stage):
+    """Scores a model on a dataset, and logs pictures of its answers."""
+
+    produces: ClassVar[Kind] = "scores"
+
+    model: Model
+    """A `pretrain` step, or an exported folder written with a slash, as in `./model`."""
+    from_: Reference = Field(alias="from")
+    """The dataset to score on."""
+    tasks: Tasks = ()
+    """`zero_shot` and `retrieval`. By default the first for labels and the second for captions."""
+    prompts: Prompts = DEFAULT_PROMPTS
+    """For `zero_shot`: a class is the mean embedding of these, with its name in place of `{}`."""
+
+    def source_files(self) -> dict[str, list[File]]:
+        if isinstance(self.model, Reference):
+            return {}
+        files = [file for file in super().source_files()["model"] if file.name in MODEL_FILES]
+        for name in set(MODEL_FILES) - {file.name for file in files}:
+            raise SettingsError(f"{self.model} has no {name}; name an exported model.", "model")
+        return {"model": files}
+
+    def check_input(self, setting: str, reference: Reference, earlier: Stage) -> None:
+        super().check_input(setting, reference, earlier)
+        for task in self.tasks if setting == "from" and earlier.gives_labels is False else ():
+            if TASKS[task].needs_labels:
+                message = f"{task} needs labels, and {reference.step} has none; name a labels step."
+                raise SettingsError(message, setting)
+
+    def run(self, context: Context) -> Output:
+        if isinstance(self.model, Reference):
+            stored = context.inputs[self.model.step].files
+            model = {file.name: context.storage.url(file.path) for file in stored}
+        else:
+            model = {name: posixpath.join(self.model, name) for name in MODEL_FILES}
+        work = Deferred("stages.evaluate.job:evaluate", self, model, context.dataset(self.from_))
+        return context.cluster.run_group(work, 1, context.log, context.storage)

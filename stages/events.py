@@ -1,0 +1,28 @@
+"""What a stage can log. The driver shows it to the user and carries it to MLflow."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+
+class Metrics(NamedTuple):
+    values: dict[str, float]
+    step: int = 0
+
+
+class Artifact(NamedTuple):
+    name: str
+    data: bytes
+
+
+class Progress(NamedTuple):
+    done: float
+    total: float
+    summary: str
+
+
+class Note(NamedTuple):
+    text: str
+
+
+Event = Metrics | Artifact | Progress | Note
+Log = Callable[[Event], None]

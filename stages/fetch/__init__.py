@@ -1,0 +1,1 @@
+"""Downloads images from the web."""

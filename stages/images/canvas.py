@@ -1,0 +1,22 @@
+"""What a model sees of an image: a square cut from a slightly larger square, its canvas."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stages.images.decode import Size, decode
+
+
+def canvas_side(image_size: int) -> int:
+    return image_size + 2 * (image_size // 16)  # CoCa crops 288 pixels from 324.
+
+
+def to_canvas(data: bytes, image_size: int) -> NDArray[np.uint8]:
+    """The image's central square, as side x side x RGBX."""
+    side = canvas_side(image_size)
+    return decode(data, lambda _: Size(side, side), "catmull_rom").pixels
+
+
+def central_view(data: bytes, image_size: int) -> NDArray[np.uint8]:
+    """The RGB view that evaluation uses."""
+    start = (canvas_side(image_size) - image_size) // 2
+    return to_canvas(data, image_size)[start : start + image_size, start : start + image_size, :3]

@@ -1,0 +1,68 @@
+"""From a source file to the image that is stored: upright, RGB, resized and without tags."""
+
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import simplejpeg
+
+from stages.errors import Rejected
+from stages.images import jpeg
+from stages.images.decode import Pixels, Size, decode
+from stages.images.settings import PixelSettings
+
+DEFAULT_QUALITY = 95
+LONGEST_JPEG_SIDE = 65_500
+
+
+class Converted(NamedTuple):
+    data: bytes
+    size: Size
+    original: Size
+
+
+def convert(data: bytes, settings: PixelSettings) -> Converted:
+    pixels, original, plain_jpeg = decode(data, partial(_target_size, settings))
+    if settings.resize_mode == "border" and _scale(settings, original) is not None:
+        pixels = _pad(pixels, settings.image_size)
+    size = Size(pixels.shape[1], pixels.shape[0])
+    unchanged = plain_jpeg and size == original and settings.encode_quality is None
+    if not (unchanged and jpeg.holds_only_the_picture(data)):
+        quality = settings.encode_quality or DEFAULT_QUALITY
+        # Halving the colour resolution shows in thumbnails, and saves little there.
+        colour = "444" if max(size) <= 128 else "420"
+        data = simplejpeg.encode_jpeg(pixels, quality, "RGBX", colour, fastdct=False)
+    return Converted(data, size, original)
+
+
+def _scale(settings: PixelSettings, original: Size) -> float | None:
+    """None if the image is to be left as it is."""
+    mode, only_if_bigger = settings.resize_mode, settings.resize_only_if_bigger
+    if only_if_bigger is None:
+        only_if_bigger = mode.startswith("keep_ratio")
+    side = min(original) if mode in ("keep_ratio", "center_crop") else max(original)
+    if mode == "no" or (only_if_bigger and side <= settings.image_size):
+        return None
+    return settings.image_size / side
+
+
+def _target_size(settings: PixelSettings, original: Size) -> Size:
+    scale = _scale(settings, original) if min(original) else None
+    if scale is None:
+        target = original
+    elif settings.resize_mode == "center_crop":
+        target = Size(settings.image_size, settings.image_size)
+    else:
+        target = Size(*(max(1, round(side * scale)) for side in original))
+    largest = max(original.width * original.height, target.width * target.height)
+    if largest > settings.max_pixels or max(target) > LONGEST_JPEG_SIDE:
+        raise Rejected("too_many_pixels", f"{original.width} x {original.height}")
+    return target
+
+
+def _pad(pixels: Pixels, side: int) -> Pixels:
+    height, width, _ = pixels.shape
+    square = np.full((side, side, 4), 255, np.uint8)
+    top, left = (side - height) // 2, (side - width) // 2
+    square[top : top + height, left : left + width] = pixels
+    return square

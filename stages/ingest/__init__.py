@@ -1,0 +1,1 @@
+"""From sources to shards of images and captions."""

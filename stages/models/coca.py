@@ -1,0 +1,217 @@
+"""CoCa: Contrastive Captioners are Image-Text Foundation Models (Yu et al., arXiv 2205.01917)."""
+
+import math
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain, takewhile
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from stages.models.layers import Block, Pooler
+from stages.models.method import Config, Encoded, Gather, Loss, Method, Recipe, Samples, Size
+from stages.models.objectives import contrastive_loss, token_loss
+from stages.models.packing import Packing, ranges, to_device
+from stages.models.tokenizer import Tokenizer
+from stages.models.towers import ConvTower, VisionTransformer
+
+INITIAL_TEMPERATURE = 0.07
+LOWEST_TEMPERATURE = 0.01
+
+
+@dataclass(frozen=True, kw_only=True)
+class CocaConfig(Config):
+    width: int
+    heads: int
+    text_layers: int
+    """In each half of the decoder."""
+    text_hidden: int
+    queries: int
+    conv_widths: Sequence[int] = ()
+    """If given, the image tower is convolutional and the next three are unused."""
+    patch: int = 0
+    image_layers: int = 0
+    image_hidden: int = 0
+
+
+_BASE = CocaConfig(
+    image_size=288, vocabulary=64_000, context=64, queries=256, patch=18,
+    width=768, heads=12, image_layers=12, image_hidden=3072, text_layers=12, text_hidden=3072,
+)  # fmt: skip
+_LARGE = replace(_BASE, width=1024, heads=16, image_layers=24, image_hidden=4096, text_hidden=4096)
+_FULL = replace(
+    _LARGE, width=1408, image_layers=40, image_hidden=6144, text_layers=18, text_hidden=5632
+)
+_B32 = replace(_BASE, image_size=224, patch=32, vocabulary=32_000, queries=32, text_layers=6)
+_SMALL = CocaConfig(
+    image_size=128, vocabulary=8192, context=48, queries=16, conv_widths=(48, 96, 192, 256),
+    width=256, heads=4, text_layers=2, text_hidden=1024,
+)  # fmt: skip
+_TINY = CocaConfig(
+    image_size=64, vocabulary=2048, context=32, queries=4, conv_widths=(32, 64, 128),
+    width=96, heads=3, text_layers=1, text_hidden=192,
+)  # fmt: skip
+_LARGE_LR = {"muon": 8e-4, "adamw": 5e-4}
+
+
+class Texts(NamedTuple):
+    """Distinct captions, each as start, its tokens, and [CLS]."""
+
+    tokens_T: Tensor
+    packing: Packing
+    cls_B: Tensor
+    """For each sample, where its [CLS] is among the tokens."""
+    decoded_U: Tensor
+    """Where each sample's other tokens are: these go on to the multimodal layers."""
+    decoded_packing: Packing
+    targets_U: Tensor
+
+
+class Batch(NamedTuple):
+    images: Tensor
+    texts: Texts
+    valid: Tensor
+    groups: Sequence[int]
+
+
+def pack_texts(tokenizer: Tokenizer, context: int, texts: Sequence[str]) -> Texts:
+    numbers = {text: number for number, text in enumerate(dict.fromkeys(texts))}
+    encoded = tokenizer.encode(list(numbers), context - 2)
+    return pack_tokens(tokenizer, encoded, [numbers[text] for text in texts])
+
+
+def pack_tokens(
+    tokenizer: Tokenizer, distinct: Sequence[list[int]], of_sample: Sequence[int]
+) -> Texts:
+    marked = ([tokenizer.start, *tokens, tokenizer.cls] for tokens in distinct)
+    tokens = np.fromiter(chain.from_iterable(marked), np.int64)
+    lengths = np.array([len(tokens) + 2 for tokens in distinct])
+    starts, decoded_lengths = (lengths.cumsum() - lengths)[of_sample], lengths[of_sample] - 1
+    decoded = ranges(starts, decoded_lengths)
+    targets = tokens[decoded + 1]
+    targets[targets == tokenizer.cls] = tokenizer.end
+    return Texts(
+        torch.from_numpy(tokens),
+        Packing.of(lengths),
+        torch.from_numpy(starts + decoded_lengths),
+        torch.from_numpy(decoded),
+        Packing.of(decoded_lengths),
+        torch.from_numpy(targets),
+    )
+
+
+def _collate(tokenizer: Tokenizer, context: int, samples: Samples) -> Batch:
+    texts = pack_texts(tokenizer, context, samples.captions)
+    return Batch(samples.images, texts, samples.valid, samples.groups)
+
+
+class Coca(Method):
+    sizes = {  # noqa: RUF012
+        "tiny": Size(_TINY, Recipe(256, 1024, {"muon": 0.008, "adamw": 0.002})),
+        "small": Size(_SMALL, Recipe(256, 512, {"muon": 0.003, "adamw": 0.001})),
+        "b32": Size(_B32, Recipe(1024, 1024, _LARGE_LR)),
+        "base": Size(_BASE, Recipe(4096, 256, _LARGE_LR, weight_decay=0.01)),
+        "large": Size(_LARGE, Recipe(4096, 128, _LARGE_LR, weight_decay=0.01)),
+        "full": Size(_FULL, Recipe(4096, 64, _LARGE_LR, weight_decay=0.01)),
+    }
+    loss_weights = {"contrastive": 1.0, "caption": 2.0}  # noqa: RUF012
+
+    def __init__(self, config: CocaConfig, tokenizer: Tokenizer) -> None:
+        super().__init__(config, tokenizer)
+        width, heads = config.width, config.heads
+        self.tower: ConvTower | VisionTransformer
+        if config.conv_widths:
+            self.tower = ConvTower(config.image_size, config.conv_widths)
+        else:
+            shape = (width, heads, config.image_hidden, config.image_layers)
+            self.tower = VisionTransformer(config.image_size, config.patch, *shape)
+        self.caption_pooler = Pooler(self.tower.width, width, heads, config.queries)
+        self.contrastive_pooler = Pooler(width, width, heads, 1)
+
+        block = partial(Block, width, heads, config.text_hidden, 2 * config.text_layers)
+        self.token_embedding = nn.Parameter(0.2 * torch.randn(config.vocabulary, width))
+        self.position_embedding = nn.Parameter(0.1 * torch.randn(config.context, width))
+        self.unimodal = nn.ModuleList(block() for _ in range(config.text_layers))
+        self.text_norm = nn.LayerNorm(width)
+        self.multimodal = nn.ModuleList(block(cross=True) for _ in range(config.text_layers))
+        self.head_norm = nn.LayerNorm(width)
+        self.head = nn.Parameter(0.02 * torch.randn(config.vocabulary, width))
+        self.log_scale = nn.Parameter(torch.tensor(-math.log(INITIAL_TEMPERATURE)))
+
+    def collator(self) -> Callable[[Samples], Batch]:
+        return partial(_collate, self.tokenizer, self.config.context)
+
+    def forward(self, batch: Batch, objectives: Collection[str]) -> Encoded:
+        texts, valid = batch.texts, batch.valid.float()
+        pooled_BQD = self.pool(batch.images, batch.groups)
+        states_TD = self.read(texts)
+        encoded = {}
+        if "contrastive" in objectives:
+            scale = self.log_scale.clamp(max=-math.log(LOWEST_TEMPERATURE)).exp()
+            encoded["images"] = self._image_embedding(pooled_BQD) * scale
+            encoded["texts"] = self._text_embedding(states_TD, texts)
+            encoded["valid"] = valid
+        if "caption" in objectives:
+            counted_U = valid[texts.decoded_packing.slots_T // texts.decoded_packing.length]
+            decoded_UD = self.decode(states_TD, texts, pooled_BQD)
+            encoded["caption"] = token_loss(decoded_UD, self.head, texts.targets_U, counted_U)[None]
+            encoded["tokens"] = counted_U.sum()[None]
+        return encoded
+
+    def losses(self, encoded: Encoded, gather: Gather) -> dict[str, Loss]:
+        losses = {}
+        if "images" in encoded:
+            pairs = encoded["images"], encoded["texts"], encoded["valid"]
+            losses["contrastive"] = contrastive_loss(*pairs, gather)
+        if "caption" in encoded:
+            losses["caption"] = Loss(encoded["caption"].sum(), encoded["tokens"].sum())
+        return losses
+
+    def pool(self, images: Tensor, groups: Sequence[int] = ()) -> Tensor:
+        return self.caption_pooler(self.tower(images, groups or [len(images)]))
+
+    def read(self, texts: Texts) -> Tensor:
+        """The unimodal half of the decoder."""
+        x_TD = F.embedding(texts.tokens_T, self.token_embedding)
+        x_TD = x_TD + F.embedding(texts.packing.positions_T, self.position_embedding)
+        for block in self.unimodal:
+            x_TD = block(x_TD, texts.packing)
+        return x_TD
+
+    def decode(self, states_TD: Tensor, texts: Texts, pooled_BQD: Tensor) -> Tensor:
+        """The multimodal half, up to the head."""
+        x_UD = states_TD.index_select(0, texts.decoded_U)
+        for block in self.multimodal:
+            x_UD = block(x_UD, texts.decoded_packing, pooled_BQD)
+        return self.head_norm(x_UD)
+
+    def embed_images(self, images: Tensor) -> Tensor:
+        return self._image_embedding(self.pool(images))
+
+    def embed_texts(self, texts: Sequence[str]) -> Tensor:
+        packed = to_device(pack_texts(self.tokenizer, self.config.context, texts), self.head.device)
+        return self._text_embedding(self.read(packed), packed)
+
+    def caption(self, images: Tensor) -> list[str]:
+        """Greedy."""
+        pooled_BQD, end = self.pool(images), self.tokenizer.end
+        rows: list[list[int]] = [[] for _ in images]
+        while len(rows[0]) < self.config.context - 2 and not all(end in row for row in rows):
+            texts = to_device(pack_tokens(self.tokenizer, rows, range(len(rows))), images.device)
+            states_BLD = self.decode(self.read(texts), texts, pooled_BQD).unflatten(
+                0, (len(rows), -1)
+            )
+            tokens = F.linear(states_BLD[:, -1], self.head[: end + 1]).argmax(1).tolist()
+            for row, token in zip(rows, tokens, strict=True):
+                row.append(token)
+        return [self.tokenizer.decode(takewhile(end.__ne__, row)) for row in rows]
+
+    def _image_embedding(self, pooled_BQD: Tensor) -> Tensor:
+        return F.normalize(self.contrastive_pooler(pooled_BQD)[:, 0].to(self.head.dtype))
+
+    def _text_embedding(self, states_TD: Tensor, texts: Texts) -> Tensor:
+        return F.normalize(self.text_norm(states_TD.index_select(0, texts.cls_B)))

@@ -1,0 +1,64 @@
+"""Losses that several methods share."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stages.models.method import Gather, Loss
+
+LOGITS_PER_CHUNK = {"cpu": 1 << 21, "cuda": 1 << 28}
+
+
+def contrastive_loss(images_BD: Tensor, texts_BD: Tensor, valid_B: Tensor, gather: Gather) -> Loss:
+    """Image-to-text plus text-to-image, for this worker's rows. One side is already scaled."""
+    everything = gather(torch.cat([images_BD, texts_BD, valid_B[:, None]], dim=1))
+    images_ND, texts_ND = everything[:, :-1].chunk(2, dim=1)
+    # Finite, so that a batch with no valid sample still gives finite gradients.
+    hidden_N = (everything[:, -1].detach() - 1) * 1e4
+    to_texts = torch.addmm(hidden_N, images_BD, texts_ND.T).logsumexp(1)
+    to_images = torch.addmm(hidden_N, texts_BD, images_ND.T).logsumexp(1)
+    per_sample = to_texts + to_images - 2 * (images_BD * texts_BD).sum(1)
+    return Loss((per_sample * valid_B).sum(), valid_B.sum())
+
+
+def token_loss(states_TD: Tensor, head_VD: Tensor, targets_T: Tensor, counted_T: Tensor) -> Tensor:
+    """The summed cross-entropy of the counted tokens."""
+    return _TokenLoss.apply(states_TD, head_VD, targets_T, counted_T, torch.is_grad_enabled())
+
+
+class _TokenLoss(torch.autograd.Function):
+    """Forms the gradients chunk by chunk in the forward pass, so the logits are never all held."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, states: Tensor, head: Tensor, targets: Tensor, counted: Tensor, learning: bool
+    ) -> Tensor:
+        device = states.device.type
+        dtype = (
+            torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else head.dtype
+        )
+        weights, total = head.to(dtype), head.new_zeros(())
+        state_gradients, head_gradient = [], torch.zeros_like(head)
+        rows = max(256, LOGITS_PER_CHUNK[device] // len(head))
+        chunks = zip(
+            states.to(dtype).split(rows), targets.split(rows), counted.split(rows), strict=True
+        )
+        for chunk, target, count in chunks:
+            log_p = (chunk @ weights.T).log_softmax(1, dtype=head.dtype)
+            total -= (log_p.gather(1, target[:, None])[:, 0] * count).sum()
+            if learning:
+                error = log_p.exp_().scatter_add_(
+                    1, target[:, None], -log_p.new_ones(len(target), 1)
+                )
+                error, count = error.to(dtype), count[:, None].to(dtype)
+                state_gradients.append(error @ weights * count)
+                head_gradient += error.T @ (chunk * count)
+        if learning:
+            ctx.save_for_backward(torch.cat(state_gradients), head_gradient)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        state_gradient, head_gradient = ctx.saved_tensors
+        return state_gradient.to(scale.dtype) * scale, head_gradient * scale, None, None, None

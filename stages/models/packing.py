@@ -1,0 +1,50 @@
+"""Sequences of unequal length, laid end to end so that linear layers never see padding."""
+
+from typing import Any, NamedTuple, Self, TypeVar, cast
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+Nested = TypeVar("Nested")
+
+
+class Packing(NamedTuple):
+    slots_T: Tensor
+    """Each token's place in the flattened rows x length grid that attention works on."""
+    rows: int
+    length: int
+
+    @classmethod
+    def of(cls, lengths: NDArray[np.int64]) -> Self:
+        length = int(lengths.max())
+        slots = ranges(np.arange(len(lengths)) * length, lengths)
+        return cls(torch.from_numpy(slots), len(lengths), length)
+
+    @property
+    def positions_T(self) -> Tensor:
+        return self.slots_T % self.length
+
+    def pad(self, x_TD: Tensor) -> Tensor:
+        grid = x_TD.new_zeros(self.rows * self.length, x_TD.shape[-1])
+        return grid.index_copy_(0, self.slots_T, x_TD).view(self.rows, self.length, -1)
+
+    def unpad(self, x_BLD: Tensor) -> Tensor:
+        return x_BLD.flatten(0, 1).index_select(0, self.slots_T)
+
+
+def ranges(starts: NDArray[np.int64], lengths: NDArray[np.int64]) -> NDArray[np.int64]:
+    """The ranges with these starts and lengths, one after another."""
+    ends = lengths.cumsum()
+    return np.repeat(starts - ends + lengths, lengths) + np.arange(ends[-1])
+
+
+def to_device(batch: Nested, device: torch.device) -> Nested:
+    """Moves the tensors in nested named tuples."""
+    if isinstance(batch, Tensor):
+        return cast(Nested, batch.to(device, non_blocking=True))
+    if hasattr(batch, "_fields"):
+        fields: Any = batch
+        return fields._make(to_device(field, device) for field in fields)
+    return batch

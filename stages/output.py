@@ -1,0 +1,59 @@
+"""What a finished step leaves behind."""
+
+from typing import Any, Self, TypeVar
+
+from pydantic import BaseModel, ConfigDict
+from pydantic_core import from_json
+
+from cluster.errors import Failure
+from cluster.storage import Storage, Stored
+
+FORMAT = 1
+
+
+class Record(BaseModel):
+    """A small file, created exclusively and last, whose presence means that work is done."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True, ser_json_inf_nan="constants")
+
+    format: int = FORMAT
+
+
+AnyRecord = TypeVar("AnyRecord", bound=Record)
+
+
+def parse(kind: type[AnyRecord], data: bytes) -> AnyRecord:
+    fields: dict[str, Any] = from_json(data)
+    if fields["format"] > FORMAT:
+        raise Failure(f"This data has format {fields['format']}; upgrade Shardmill to read it.")
+    return kind.model_validate(fields)
+
+
+def commit(storage: Storage, path: str, record: AnyRecord) -> AnyRecord:
+    """Publishes the record, or adopts the one that another attempt published first."""
+    return parse(type(record), storage.create(path, record.model_dump_json().encode()))
+
+
+class Subset(BaseModel):
+    """The kept samples of a dataset, or of one of its splits."""
+
+    digest: str
+    counts: list[int]
+    """How many are in each part of the index."""
+
+
+class Output(BaseModel):
+    digest: str
+    """Covers the content and nothing about where it lies. Later steps rerun when it changes."""
+    metrics: dict[str, int | float] = {}
+    files: list[Stored] = []
+    """A model's files, a task's tables, or the parts of a dataset's index in order."""
+    tars: list[Stored] = []
+    subsets: dict[str, Subset] = {}
+    """A dataset's splits by name, with the whole under the empty name."""
+
+    def with_metrics(self, **metrics: float) -> Self:
+        return self.model_copy(update={"metrics": self.metrics | metrics})
+
+    def digest_of(self, split: str | None) -> str:
+        return self.subsets[split].digest if split else self.digest

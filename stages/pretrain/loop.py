@@ -1,0 +1,127 @@
+"""The training loop: plain torch, so that it also runs where Ray and MLflow are absent."""
+
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cluster.errors import Failure
+from stages.events import Log, Metrics, Progress
+from stages.pretrain.trainer import Trainer
+
+DECAY_SHARE = 0.7
+REPORT_SECONDS = 1.0
+CURVE_POINTS = 200
+FEWEST_CHECKPOINT_SECONDS = 10.0
+CHECKPOINT_TIME_SHARE = 0.02
+
+
+@dataclass
+class Position:
+    """How far training has come. With the trainer's tensors, it is all that a resume needs."""
+
+    step: int = 0
+    seconds: float = 0.0
+    history: list[dict[str, float]] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Warm-up, a plateau, then a linear decline, over a budget of steps or of seconds."""
+
+    lr: float
+    warmup: float
+    steps: int | None = None
+    seconds: float | None = None
+
+    def share_done(self, position: Position) -> float:
+        return position.step / self.steps if self.steps else position.seconds / (self.seconds or 0)
+
+    def rate(self, position: Position) -> float:
+        done = self.share_done(position)
+        if self.warmup >= 1:
+            warmed = (position.step + 1) / self.warmup
+        else:
+            warmed = (done + 1 / (self.steps or 1000)) / self.warmup if self.warmup else 1
+        return self.lr * min(1, warmed, (1 - done) / DECAY_SHARE)
+
+
+@dataclass
+class Loop:
+    trainer: Trainer
+    schedule: Schedule
+    batch_size: int
+    log: Log
+    save: Callable[[Position], None]
+    checkpoint_every: int | None = None
+
+    def run(self, batches: Iterator[Sequence[Any]], position: Position) -> None:
+        """Trains to the end of the budget, on batches that start at the position's step."""
+        window = _Window(position)
+        checkpoint_due = position.seconds + FEWEST_CHECKPOINT_SECONDS
+        started = time.monotonic() - position.seconds
+        while self.schedule.share_done(position) < 1:
+            asked = time.monotonic()
+            micro_batches = next(batches)
+            window.waited += time.monotonic() - asked
+            lr = self.schedule.rate(position)
+            window.figures.append(self.trainer.step(micro_batches, lr))
+            position.step += 1
+            position.seconds, checkpoint_due = self.trainer.team.agree(
+                time.monotonic() - started, checkpoint_due
+            )
+
+            done = self.schedule.share_done(position)
+            by_count = self.checkpoint_every and position.step % self.checkpoint_every == 0
+            saving = by_count or position.seconds >= checkpoint_due
+            on_curve = done * CURVE_POINTS >= len(position.history) + 1
+            if (
+                done >= 1
+                or saving
+                or on_curve
+                or position.seconds - window.seconds >= REPORT_SECONDS
+            ):
+                self._report(window, position, lr, on_curve or done >= 1)
+                window = _Window(position)
+            if saving and done < 1:
+                before = time.monotonic()
+                self.save(position)
+                pause = (time.monotonic() - before) / CHECKPOINT_TIME_SHARE
+                checkpoint_due = position.seconds + max(FEWEST_CHECKPOINT_SECONDS, pause)
+
+    def _report(self, window: "_Window", position: Position, lr: float, on_curve: bool) -> None:
+        """Also the only place that waits for the device, and so where a bad loss is noticed."""
+        names = list(window.figures[0])
+        table = torch.stack([torch.stack(list(step.values())) for step in window.figures]).cpu()
+        if not (finite := table.isfinite().all(1)).all():
+            step = window.step + int(finite.int().argmin()) + 1
+            raise Failure(
+                f"The loss or its gradient is not finite at step {step:,}. Lower lr or lengthen "
+                "warmup. The last good checkpoint is kept."
+            )
+        seconds = max(position.seconds - window.seconds, 1e-9)
+        values = dict(zip(names, table.mean(0).tolist(), strict=True)) | {
+            "lr": lr,
+            "samples_per_second": len(table) * self.batch_size / seconds,
+            "data_wait_share": window.waited / seconds,
+        }
+        done = min(1, self.schedule.share_done(position))
+        if on_curve:
+            position.history.append({"step": position.step} | values)
+        if on_curve or math.floor(position.seconds / 10) > math.floor(window.seconds / 10):
+            self.log(Metrics(values, position.step))
+        summary = f"step {position.step:,}, loss {values['loss']:.3f}"
+        self.log(Progress(done, 1, f"{summary}, {values['samples_per_second']:,.0f} samples/s"))
+
+
+class _Window:
+    """The steps since the last report."""
+
+    def __init__(self, start: Position) -> None:
+        self.step, self.seconds = start.step, start.seconds
+        self.figures: list[dict[str, Tensor]] = []
+        self.waited = 0.0

@@ -1,0 +1,82 @@
+"""The index: one row for each input, kept or rejected."""
+
+import io
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+
+class Row(NamedTuple):
+    key: str
+    source: str
+    text: str = ""
+    captions: Sequence[str] = ()
+    original_captions: Sequence[str] = ()
+    """As they were written, where normalising changed them."""
+    labels: Sequence[str] = ()
+    """As they were written."""
+    classes: Sequence[str] = ()
+    """The labels, normalised."""
+    columns: str = ""
+    """The user's own columns, as a JSON object."""
+    split: str = ""
+    content: str = ""
+    """Identifies the version of the source that the image was made from."""
+
+    # From here on: what came of processing the image, which later datasets reuse.
+    reason: str = ""
+    """Why the input was rejected. Empty if it was kept."""
+    detail: str = ""
+    passing: bool = False
+    policy: str = ""
+    """Of a failed download: a digest of the fetch settings. Other settings may fare better."""
+    sha256: str = ""
+    original_sha256: str = ""
+    width: int = 0
+    height: int = 0
+    original_width: int = 0
+    original_height: int = 0
+    format: str = ""
+    tar: str = ""
+    offset: int = 0
+    size: int = 0
+
+    @property
+    def outcome(self) -> tuple[object, ...]:
+        return self[OUTCOME_START:]
+
+    def with_outcome(self, outcome: tuple[object, ...]) -> "Row":
+        return Row._make(self[:OUTCOME_START] + outcome)
+
+
+OUTCOME_START = Row._fields.index("reason")
+_ARROW_TYPES = {
+    str: pa.string(),
+    int: pa.int64(),
+    bool: pa.bool_(),
+    Sequence[str]: pa.list_(pa.string()),
+}
+SCHEMA = pa.schema({name: _ARROW_TYPES[kind] for name, kind in Row.__annotations__.items()})
+
+
+def to_table(rows: Sequence[Row]) -> pa.Table:
+    columns = list(zip(*rows, strict=True)) or [()] * len(SCHEMA)
+    return pa.Table.from_pydict(dict(zip(SCHEMA.names, columns, strict=True)), SCHEMA)
+
+
+def to_rows(table: pa.Table) -> list[Row]:
+    return list(
+        map(Row._make, zip(*(table[name].to_pylist() for name in Row._fields), strict=True))
+    )
+
+
+def to_parquet(table: pa.Table) -> bytes:
+    buffer = io.BytesIO()
+    pq.write_table(table, buffer, compression="zstd")
+    return buffer.getvalue()
+
+
+def from_parquet(data: bytes, columns: Sequence[str] | None = None) -> pa.Table:
+    return pq.ParquetFile(pa.BufferReader(data)).read(columns, use_threads=False)

@@ -1,0 +1,114 @@
+"""CSV, TSV and their kin, as people really save them."""
+
+import csv
+from collections import Counter, deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from itertools import chain, islice
+from typing import NamedTuple
+
+DELIMITERS = "\t;|,"  # Of two that fit equally well, the one that is rarer in prose wins.
+LINES_PER_ROW = 200
+
+IsValue = Callable[[str], bool]
+"""Tells cells that are certainly data, such as a URL, from headings and prose."""
+
+
+class Layout(NamedTuple):
+    delimiter: str
+    header: Sequence[str]
+    """Empty if there is none."""
+    width: int
+    first_line: int
+    """The number of the line after the title and the header."""
+
+
+def find_layout(lines: Sequence[str], is_heading: IsValue, is_value: IsValue) -> Layout:
+    """Works out the separator and the header from the start of a file."""
+    tries = {mark: list(split_rows(lines, mark, is_value)) for mark in DELIMITERS}
+
+    headed = [
+        (sum(map(is_heading, cells)), len(cells), -number, mark, cells)
+        for mark, rows in tries.items()
+        for number, cells in _before_values(rows, is_value)
+    ]
+    hits, _, before, mark, header = max(headed, default=(0, 0, 0, "", []))
+    if hits:
+        return Layout(mark if len(header) > 1 else ",", header, len(header), 1 - before)
+
+    mark = max(DELIMITERS, key=lambda mark: _regularity(tries[mark]))
+    rows = tries[mark]
+    width = _usual_width(rows) if _regularity(rows) > 0.5 else 1
+    leading = _before_values(rows, is_value)
+    candidates = [(number, cells) for number, cells in leading if len(cells) == width]
+    if len(leading) == len(rows):
+        candidates = candidates[
+            :1
+        ]  # Nothing is certainly data, so the first full row is the header.
+    if candidates:
+        number, header = candidates[-1]
+        return Layout(mark, header, width, number + 1)
+    return Layout(mark, (), width, rows[len(leading)][0] if len(leading) < len(rows) else 1)
+
+
+def split_rows(
+    lines: Iterable[str], delimiter: str, is_value: IsValue
+) -> Iterator[tuple[int, list[str]]]:
+    """Each row that is not blank, with the number of its first line and no trailing empty cells.
+
+    A quote that does not open a well-formed cell is taken as text, where the csv module would
+    swallow the rows that follow it.
+    """
+    numbered = enumerate(lines, 1)
+    ahead: deque[tuple[int, str]] = deque()
+
+    def following() -> Iterator[str]:
+        yield from [line for _, line in ahead]
+        for item in islice(numbered, max(0, LINES_PER_ROW - len(ahead))):
+            ahead.append(item)
+            yield item[1]
+
+    while item := ahead.popleft() if ahead else next(numbered, None):
+        number, line = item
+        cells = line.split(delimiter)
+        if '"' in line:
+            lines_of_row = chain([line], following())
+            reader = csv.reader(
+                lines_of_row, delimiter=delimiter, skipinitialspace=True, strict=True
+            )
+            try:
+                quoted = next(reader)
+            except csv.Error:
+                quoted = None
+            if quoted is not None and not _swallowed_a_row(quoted, delimiter, is_value):
+                cells = quoted
+                for _ in range(reader.line_num - 1):
+                    ahead.popleft()
+        while cells and not cells[-1].strip():
+            cells.pop()
+        if cells:
+            yield number, cells
+
+
+def _swallowed_a_row(cells: Collection[str], delimiter: str, is_value: IsValue) -> bool:
+    lines = (
+        line for cell in cells if "\n" in cell for line in cell.split("\n") if delimiter in line
+    )
+    return any(is_value(piece) for line in lines for piece in line.split(delimiter))
+
+
+def _before_values(
+    rows: Sequence[tuple[int, list[str]]], is_value: IsValue
+) -> Sequence[tuple[int, list[str]]]:
+    found = (index for index, (_, cells) in enumerate(rows) if any(map(is_value, cells)))
+    return rows[: next(found, len(rows))]
+
+
+def _usual_width(rows: Sequence[tuple[int, list[str]]]) -> int:
+    widths = Counter(len(cells) for _, cells in rows if len(cells) > 1)
+    return min(widths, key=lambda width: (-widths[width], width), default=1)
+
+
+def _regularity(rows: Sequence[tuple[int, list[str]]]) -> float:
+    """The share of rows that the delimiter cuts into the usual number of cells."""
+    width = _usual_width(rows)
+    return sum(len(cells) == width for _, cells in rows) / len(rows) if width > 1 else 0
