@@ -1,0 +1,83 @@
+"""Progress on standard error: bars on a terminal, plain lines elsewhere."""
+
+import re
+import sys
+import textwrap
+import time
+from collections.abc import Sequence
+
+from pipeline.results import StepResult
+from pipeline.spec import Step
+from stages.events import Event, Note, Progress
+
+LINE_SECONDS = 10
+CONTROLS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
+HEADLINES = ("top1", "top5", "_r1", "_r10")
+
+
+def summary(result: StepResult) -> str:
+    """The few figures that matter most."""
+    metrics = result.metrics
+    if result.error:
+        return result.error
+    if "rejected" in metrics:
+        text = f"{metrics['samples']:,} samples, {metrics['rejected']:,} rejected"
+        return text + (f", {metrics['processed']:,} new" if metrics.get("processed") else "")
+    if "samples_seen" in metrics:
+        return f"{metrics['steps']:,} steps, {metrics['samples_seen']:,} samples, loss {metrics['loss']:.3f}"
+    shown = [name for name in metrics if name.endswith(HEADLINES)] or list(metrics)[:4]
+    return ", ".join(f"{name} {metrics[name]:.3g}" for name in shown)
+
+
+class Display:
+    """Plain lines. It writes nothing if it is quiet."""
+
+    def __init__(self, steps: Sequence[Step], quiet: bool) -> None:
+        self.quiet = quiet
+        self.width = max(len(step.name) for step in steps)
+        self._started = self._last_line = time.monotonic()
+
+    def wait(self, step: Step, activity: str) -> None:
+        self._started = self._last_line = time.monotonic()
+
+    def start(self, step: Step, reason: str) -> None:
+        self._line(step, "running", f"{step.stage_name}: {reason}")
+
+    def show(self, step: Step, event: Event) -> None:
+        if isinstance(event, Note):
+            self._line(step, "", event.text)
+        elif isinstance(event, Progress):
+            self._progress(step, event)
+
+    def finish(self, step: Step, result: StepResult) -> None:
+        took = f" ({time.monotonic() - self._started:.1f} s)" if result.status == "ran" else ""
+        self._line(step, result.status, summary(result) + took)
+
+    def warn(self, text: str) -> None:
+        if not self.quiet:
+            self._write("", "warning", text)
+
+    def close(self) -> None:
+        pass
+
+    def _progress(self, step: Step, progress: Progress) -> None:
+        if time.monotonic() - self._last_line >= LINE_SECONDS:
+            self._line(step, f"{progress.done / progress.total:.0%}", progress.summary)
+
+    def _line(self, step: Step, status: str, text: str) -> None:
+        self._last_line = time.monotonic()
+        if not self.quiet:
+            # File names and server replies must not be able to drive the terminal.
+            lines = textwrap.indent(CONTROLS.sub("?", text), " " * (self.width + 11)).lstrip()
+            self._write(step.name.ljust(self.width), status, lines)
+
+    def _write(self, name: str, status: str, text: str) -> None:
+        print(f"{name}  {status:7}  {text}", file=sys.stderr, flush=True)
+
+
+def open_display(steps: Sequence[Step], quiet: bool) -> Display:
+    if quiet or not sys.stderr.isatty():
+        return Display(steps, quiet)
+    from pipeline.bars import Bars
+
+    return Bars(steps)

@@ -1,0 +1,137 @@
+"""A pipeline's MLflow experiment. Importing this imports MLflow, with its telemetry off."""
+
+import json
+import logging
+import os
+import posixpath
+import sqlite3
+import tempfile
+from collections.abc import Mapping
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from filelock import FileLock
+
+from cluster.errors import Failure
+from pipeline.quiet import MLFLOW_ENVIRONMENT, redact
+from pipeline.spec import Pipeline
+from stages.batching import batched
+
+for _name, _value in MLFLOW_ENVIRONMENT.items():
+    os.environ.setdefault(_name, _value)
+
+from mlflow import MlflowClient, MlflowException  # noqa: E402
+from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, RunTag  # noqa: E402
+
+LEASE_TAG = "shardmill.lease"
+LONGEST_VALUE = 5000
+
+
+@dataclass(frozen=True)
+class Experiment:
+    client: MlflowClient
+    id: str
+
+    @classmethod
+    def open(cls, pipeline: Pipeline) -> Self:
+        for noisy in ("mlflow", "alembic", "urllib3"):
+            logging.getLogger(noisy).setLevel(logging.ERROR)
+        uri = pipeline.tracking_uri
+        try:
+            if not uri.startswith("sqlite:///"):
+                served = uri.startswith(("http", "databricks"))
+                return cls._find(
+                    uri, pipeline.name, None if served else pipeline.storage.url("artifacts")
+                )
+            database = Path(uri.removeprefix("sqlite:///"))
+            database.parent.mkdir(parents=True, exist_ok=True)
+            artifacts = (database.parent / "artifacts").as_uri()
+            with FileLock(f"{database}.lock"):  # Two processes cannot create the tables at once.
+                experiment = cls._find(uri, pipeline.name, artifacts)
+                if not pipeline.tracking:
+                    experiment._follow_move(database, artifacts)
+            return experiment
+        except Exception as error:  # From MLflow, requests or SQLAlchemy.
+            cause = str(error).partition("\n")[0][:300]
+            raise Failure(redact(f"Cannot use MLflow at {uri}: {cause}")) from error
+
+    @classmethod
+    def _find(cls, uri: str, name: str, artifacts: str | None) -> Self:
+        client = MlflowClient(uri)
+        if not (found := client.get_experiment_by_name(name)):
+            kind = {
+                "mlflow.experimentKind": "custom_model_development"
+            }  # The UI opens on its runs.
+            with suppress(MlflowException):  # Another run may have been first.
+                client.create_experiment(name, artifacts, kind)
+            found = client.get_experiment_by_name(name)
+        if not found:
+            raise PermissionError(f"the experiment {name} could not be created")
+        if found.lifecycle_stage == "deleted":
+            client.restore_experiment(found.experiment_id)
+        return cls(client, found.experiment_id)
+
+    def _follow_move(self, database: Path, artifacts: str) -> None:
+        """MLflow stores absolute locations, and has no call to change them if the root moves."""
+        old = self.client.get_experiment(self.id).artifact_location
+        if old != artifacts:
+            with closing(sqlite3.connect(database)) as connection, connection:
+                for table, column in (
+                    ("experiments", "artifact_location"),
+                    ("runs", "artifact_uri"),
+                ):
+                    update = f"update {table} set {column} = replace({column}, ?, ?)"
+                    connection.execute(update, (old, artifacts))
+
+    def create_run(self, name: str, started: float, tags: Mapping[str, str]) -> str:
+        return self.client.create_run(self.id, int(started * 1000), dict(tags), name).info.run_id
+
+    def log_params(self, run_id: str, params: Mapping[str, object]) -> None:
+        texts = {
+            k: v if isinstance(v, str) else json.dumps(v, ensure_ascii=False)
+            for k, v in params.items()
+        }
+        for batch in batched(texts.items(), 100):
+            entries = [Param(key, redact(text)[:LONGEST_VALUE]) for key, text in batch]
+            self.client.log_batch(run_id, params=entries)
+
+    def log_tags(self, run_id: str, tags: Mapping[str, str]) -> None:
+        entries = [RunTag(key, text[:LONGEST_VALUE]) for key, text in tags.items()]
+        self.client.log_batch(run_id, tags=entries)
+
+    def log_metrics(self, run_id: str, values: Mapping[str, float], step: int, at: float) -> None:
+        for batch in batched(values.items(), 1000):
+            self.client.log_batch(
+                run_id, [Metric(key, x, int(at * 1000), step) for key, x in batch]
+            )
+
+    def log_input(self, run_id: str, name: str, digest: str, uri: str, role: str) -> None:
+        dataset = Dataset(
+            name, digest, "local" if "://" not in uri else "s3", json.dumps({"uri": redact(uri)})
+        )
+        self.client.log_inputs(
+            run_id, [DatasetInput(dataset, [InputTag("mlflow.data.context", role)])]
+        )
+
+    def log_artifact(self, run_id: str, name: str, data: bytes) -> None:
+        folder, base = posixpath.split(name)
+        with tempfile.TemporaryDirectory() as scratch:
+            Path(scratch, base).write_bytes(data)
+            self.client.log_artifact(run_id, os.path.join(scratch, base), folder or None)
+
+    def end_run(self, run_id: str, status: str, at: float) -> None:
+        self.client.set_terminated(run_id, status, int(at * 1000))
+
+    def close_runs(self, token: str, at: float) -> None:
+        """Ends a lease's open runs, in whichever experiment of this store they are."""
+        experiments = [experiment.experiment_id for experiment in self.client.search_experiments()]
+        query = f"tags.`{LEASE_TAG}` = '{token}' and attributes.status = 'RUNNING'"
+        for run in self.client.search_runs(experiments, query):
+            self.end_run(run.info.run_id, "KILLED", max(at, run.info.start_time / 1000))
+
+
+def is_passing(error: Exception) -> bool:
+    """Whether a call that failed so is worth making again."""
+    return not isinstance(error, MlflowException) or error.get_http_status_code() >= 429

@@ -1,0 +1,67 @@
+"""Copies a step's result out of the root, in a form that other tools read."""
+
+import json
+import os
+import re
+
+from cluster.storage import Storage
+from pipeline.leases import close_abandoned_runs
+from pipeline.loading import Overrides, check_split, load
+from pipeline.planner import survey
+from stages.errors import SettingsError
+from stages.settings import Location, Reference
+
+MARKER = ".shardmill-export"
+EXPORTED = re.compile(
+    r"\d{5,}\.(tar|parquet)|(sizes|config|tokenizer|scores)\.json|model\.safetensors"
+)
+
+
+def export(
+    file: str | os.PathLike[str],
+    step: str,
+    folder: str | os.PathLike[str],
+    *,
+    overrides: Overrides | None = None,
+    shard_size: int | None = None,
+) -> list[str]:
+    """Writes a finished step, or `STEP.SPLIT`, to a folder or URL. Returns the files' names.
+
+    It replaces an earlier export there, and refuses to overwrite anything else.
+    """
+    pipeline = load(file, overrides)
+    close_abandoned_runs(pipeline)
+    reference = Reference(step)
+    check_split(pipeline, reference)
+    if shard_size is not None and shard_size < 1:
+        raise SettingsError("The shard size must be at least 1.")
+    planned, outputs = survey(pipeline, reference.step)
+    if reference.step not in outputs:
+        reason = planned[reference.step].reason
+        raise SettingsError(
+            f"{reference.step} is not up to date ({reason}); run the pipeline first."
+        )
+    output, stage = outputs[reference.step], pipeline.step(reference.step).stage
+
+    target = Storage(Location.parse(os.fspath(folder), os.getcwd()))
+    present = target.sizes("")
+    earlier = set(filter(EXPORTED.fullmatch, present))
+    if earlier and MARKER not in present:
+        raise SettingsError(f"{folder} already holds {min(earlier)}; export to an empty folder.")
+    target.write(MARKER, b"A later export may replace the files here.\n")
+
+    if stage.produces == "dataset":
+        from stages.shards.dataset import Dataset
+        from stages.shards.export import export_dataset
+
+        dataset = Dataset(pipeline.storage, output, reference.part)
+        names = export_dataset(dataset, target, shard_size or getattr(stage, "shard_size", 10_000))
+    else:
+        names = [target.write(f.name, pipeline.storage.read(f.path)).path for f in output.files]
+    if stage.produces == "scores":
+        names.append(
+            target.write("scores.json", json.dumps(output.metrics, indent=1).encode()).path
+        )
+    for name in earlier.difference(names):
+        target.remove(name)
+    return names

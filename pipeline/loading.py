@@ -1,0 +1,199 @@
+"""Reads a pipeline file, and refuses a wrong one with the line and the remedy."""
+
+import os
+import sys
+from collections.abc import Mapping
+from graphlib import CycleError, TopologicalSorter
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Annotated, Any, TypeVar
+
+from pydantic import AfterValidator, Field, ValidationError
+from pydantic_core import ErrorDetails
+
+from cluster.storage import Storage, filesystem
+from pipeline.document import Document, Keys
+from pipeline.spec import STATE_FOLDER, Pipeline, Step
+from stages import STAGES
+from stages.errors import SettingsError, suggest
+from stages.settings import Location, Reference, Settings, expand_variables
+from stages.stage import Stage
+
+AnySettings = TypeVar("AnySettings", bound=Settings)
+Overrides = Mapping[str, object]
+"""Values by `STEP.KEY`, or by a key of the file such as `root`."""
+
+Name = Annotated[str, Field(pattern=r"^\w[\w-]*$", max_length=100)]
+
+
+class PipelineFile(Settings):
+    name: str | None = Field(None, min_length=1, max_length=200)
+    """The MLflow experiment. By default the file's name."""
+    root: Location | None = None
+    """Where results are stored: a folder or an fsspec URL. By default `.shardmill` beside the file."""
+    tracking: Annotated[str, AfterValidator(expand_variables)] | None = None
+    """An MLflow tracking URI. By default `MLFLOW_TRACKING_URI`, or else SQLite on local disk."""
+    steps: dict[Name, dict[str, Any]] = Field(min_length=1)
+    """Each step's `stage` and settings, by name."""
+
+
+def load(file: str | os.PathLike[str], overrides: Overrides | None = None) -> Pipeline:
+    document = Document.read(Path(file))
+    folder = Path(os.path.abspath(file)).parent
+    if not isinstance(document.data, dict):
+        raise document.error((), "a pipeline file needs `steps:`, with a step on each line below.")
+    for path, value in (overrides or {}).items():
+        _override(document, path, value, folder)
+    head = _validate(PipelineFile, document.data, document, (), folder)
+    steps = {name: _step(name, fields, document, folder) for name, fields in head.steps.items()}
+    root = str(head.root or folder / STATE_FOLDER)
+    try:
+        filesystem(root)
+    except (ValueError, ImportError) as error:
+        raise document.error(["root"], f"root: {error}.") from error
+    pipeline = Pipeline(
+        name=head.name or Path(file).stem,
+        folder=folder,
+        storage=Storage(root),
+        tracking=_tracking(head.tracking, folder),
+        steps=_in_order(steps, document),
+        document=document,
+    )
+    _check_inputs(pipeline)
+    return pipeline
+
+
+def _override(document: Document, path: str, value: object, folder: Path) -> None:
+    keys: Keys = tuple(path.removeprefix("steps.").split(".", 2))
+    steps = document.data.get("steps")
+    if len(keys) > 1 and isinstance(steps, dict):
+        if not isinstance(fields := steps.get(keys[0]), dict):
+            raise SettingsError(
+                f"--set {path}: there is no step {keys[0]}. {suggest(keys[0], steps)}"
+            )
+        alternatives = _stage_class(keys[0], fields, document, folder).alternatives
+        for other in (
+            alternatives if keys[1] in alternatives and value not in (None, "null") else ()
+        ):
+            fields.pop(other, None)
+        keys = ("steps", *keys)
+    document.set(keys, value, f"--set {path}")
+
+
+def _tracking(written: str | None, folder: Path) -> str | None:
+    uri = written or os.environ.get("MLFLOW_TRACKING_URI") or None
+    if uri and uri.startswith("sqlite:///"):
+        path = Path(folder if written else "", uri.removeprefix("sqlite:///"))
+        return f"sqlite:///{os.path.abspath(path)}"
+    return uri
+
+
+def _step(name: str, fields: dict[str, Any], document: Document, folder: Path) -> Step:
+    kind = _stage_class(name, fields, document, folder)
+    settings = {key: value for key, value in fields.items() if key != "stage" and value is not None}
+    for key in fields.keys() - settings.keys() - {"stage", *_keys_of(kind)}:
+        settings[key] = None  # An empty value means the default, but not under a wrong key.
+    return Step(name, fields["stage"], _validate(kind, settings, document, ("steps", name), folder))
+
+
+def _stage_class(
+    step: str, fields: dict[str, Any], document: Document, folder: Path
+) -> type[Stage]:
+    name, keys = str(fields.get("stage") or ""), ("steps", step, "stage")
+    if name in STAGES:
+        return resolve_name(STAGES[name])
+    if ":" not in name:
+        fault = f"there is no stage {name}" if name else "it needs a `stage`"
+        raise document.error(keys, f"{step}: {fault}. {suggest(name, STAGES)}")
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))  # Last, so that it cannot hide an installed package.
+    try:
+        kind = resolve_name(name)
+    except Exception as error:
+        remedy = "Put its module beside this file, under a name that no installed package has."
+        raise document.error(keys, f"{step}: cannot import {name}: {error!r}. {remedy}") from error
+    if not (isinstance(kind, type) and issubclass(kind, Stage) and hasattr(kind, "produces")):
+        raise document.error(keys, f"{step}: {name} must subclass Stage and set `produces`.")
+    return kind
+
+
+def _keys_of(kind: type[Settings]) -> list[str]:
+    return [info.alias or name for name, info in kind.model_fields.items()]
+
+
+def _validate(
+    kind: type[AnySettings], fields: object, document: Document, keys: Keys, folder: Path
+) -> AnySettings:
+    try:
+        return kind.model_validate(fields, context={"folder": str(folder)})
+    except ValidationError as error:
+        # A misspelt key also makes the right one look missing.
+        faults = sorted(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
+        path = (*keys, *faults[0]["loc"])
+        raise document.error(path, _explain(faults[0], path, kind)) from None
+
+
+def _explain(fault: ErrorDetails, path: tuple[str | int, ...], kind: type[Settings]) -> str:
+    names = [key for key in path if isinstance(key, str) and key != "[key]"]
+    names = names[1:] if len(names) > 1 else names
+    subject, key = ".".join(names), names[-1]
+    owner = f"{names[0]}: " if len(names) > 1 else ""
+    match fault["type"]:
+        case "extra_forbidden":
+            return f"{owner}there is no setting {key}. {suggest(key, _keys_of(kind))}"
+        case "missing":
+            return f"{owner}{key} is missing; add it."
+        case "value_error":
+            return f"{subject}: {fault['msg'].removeprefix('Value error, ').rstrip('.')}.".replace(
+                "?.", "?"
+            )
+        case "string_pattern_mismatch":
+            return f"{fault['input']!r} is not a name; use letters, digits, _ and -."
+    rule = (
+        fault["msg"]
+        .partition(", unable")[0]
+        .replace("dictionary", "mapping")
+        .replace("tuple", "list")
+    )
+    return f"{subject} is {str(fault['input'])[:100]}, but it {rule.partition(' ')[2]}."
+
+
+def _in_order(steps: dict[str, Step], document: Document) -> dict[str, Step]:
+    for step in steps.values():
+        for setting, reference in step.stage.values_of(Reference):
+            if reference.step not in steps:
+                remedy = suggest(reference.step, steps.keys() - {step.name})
+                message = f"{step.name}: there is no step {reference.step}. {remedy}"
+                raise document.error(("steps", step.name, setting), message)
+    try:
+        TopologicalSorter({name: step.needs for name, step in steps.items()}).prepare()
+    except CycleError as error:
+        cycle = error.args[1][::-1]
+        message = f"the steps form a cycle: {' needs '.join(cycle)}. Remove one of those inputs."
+        raise document.error(("steps", cycle[0]), message) from None
+    # As written, wherever that order is possible.
+    ordered: dict[str, Step] = {}
+    while ready := [
+        s for s in steps.values() if s.name not in ordered and ordered.keys() >= {*s.needs}
+    ]:
+        ordered[ready[0].name] = ready[0]
+    return ordered
+
+
+def _check_inputs(pipeline: Pipeline) -> None:
+    for step in pipeline.steps.values():
+        for setting, reference in step.stage.values_of(Reference):
+            try:
+                step.stage.check_input(setting, reference, pipeline.steps[reference.step].stage)
+                check_split(pipeline, reference, setting)
+            except SettingsError as error:
+                raise pipeline.locate(step.name, error) from None
+
+
+def check_split(pipeline: Pipeline, reference: Reference, setting: str | None = None) -> None:
+    step = pipeline.step(reference.step)
+    while (splits := step.stage.split_names()) is None:
+        step = pipeline.steps[step.needs[0]]
+    if reference.part and reference.part not in splits:
+        remedy = suggest(reference.part, splits) if splits else "It has no splits."
+        raise SettingsError(f"{reference.step} has no split {reference.part}. {remedy}", setting)

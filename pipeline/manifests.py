@@ -1,0 +1,107 @@
+"""A step's identity, and the manifest that says it is done."""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import BaseModel
+
+from cluster.storage import Storage
+from pipeline.inventory import Files
+from pipeline.spec import Pipeline, Step
+from stages.hashing import digest, digest_of_text
+from stages.output import Output, Record, commit, parse
+from stages.settings import Location, Reference
+
+
+class Recipe(BaseModel):
+    """All that a step's result depends on. Steps and files appear as digests, not as names."""
+
+    stage: str
+    revision: int
+    settings: dict[str, Any]
+    sources: dict[str, str]
+
+    @property
+    def identity(self) -> str:
+        return digest(self.model_dump())
+
+
+class Manifest(Record):
+    recipe: Recipe
+    output: Output
+    finished_at: float
+    run_id: str | None
+    parent_run_id: str | None
+
+
+def recipe_of(step: Step, files: Files, inputs: Mapping[str, Output]) -> Recipe:
+    def portable(value: object) -> object:
+        match value:
+            case Reference():
+                return inputs[value.step].digest_of(value.part)
+            case Location():
+                return "files"
+            case BaseModel():
+                return portable(dict(value))
+            case dict():
+                return sorted(([portable(k), portable(v)] for k, v in value.items()), key=repr)
+            case set() | frozenset():
+                return sorted(map(portable, value), key=repr)
+            case list() | tuple():
+                return list(map(portable, value))
+        return value if isinstance(value, str | int | float | None) else str(value)
+
+    stage = step.stage
+    keys = {info.alias or name: name for name, info in type(stage).model_fields.items()}
+    settings = {
+        key: portable(getattr(stage, keys[key])) for key in stage.chosen().keys() - stage.incidental
+    }
+    sources = {
+        setting: digest_of_text("".join(f"{file.name}\0{file.content}\0" for file in listed))
+        for setting, listed in files.items()
+    }
+    return Recipe(
+        stage=step.stage_name, revision=stage.revision, settings=settings, sources=sources
+    )
+
+
+@dataclass(frozen=True)
+class Slot:
+    """Where a recipe's result is kept. Manifests are numbered, since none is ever replaced."""
+
+    storage: Storage
+    folder: str
+    manifests: int
+    done: Manifest | None
+    """The latest manifest, if all of its files are whole."""
+
+    def commit(self, manifest: Manifest) -> Manifest:
+        return commit(self.storage, f"{self.folder}/manifest-{self.manifests:04}.json", manifest)
+
+
+def slot_for(storage: Storage, recipe: Recipe) -> Slot:
+    folder = f"steps/{recipe.identity}"
+    paths = [path for path in storage.records(folder) if "/manifest-" in path]
+    latest = parse(Manifest, storage.read(paths[-1])) if paths else None
+    if latest and storage.damaged([*latest.output.files, *latest.output.tars]):
+        latest = None
+    return Slot(storage, folder, len(paths), latest)
+
+
+def remember(pipeline: Pipeline, step: Step, recipe: Recipe) -> None:
+    """Notes what a step last was, which serves only to tell the user what changed."""
+    if last_recipe(pipeline, step) != recipe:
+        pipeline.storage.write(_note_path(pipeline, step), recipe.model_dump_json().encode())
+
+
+def last_recipe(pipeline: Pipeline, step: Step) -> Recipe | None:
+    with suppress(FileNotFoundError, ValueError):
+        return Recipe(**json.loads(pipeline.storage.read(_note_path(pipeline, step))))
+    return None
+
+
+def _note_path(pipeline: Pipeline, step: Step) -> str:
+    return f"latest/{digest([pipeline.name, step.name])}.json"

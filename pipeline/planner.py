@@ -1,0 +1,72 @@
+"""What would run, what would be reused, and why."""
+
+import os
+from dataclasses import dataclass
+from typing import Literal
+
+from pipeline.inventory import list_sources, with_contents
+from pipeline.leases import close_abandoned_runs
+from pipeline.loading import Overrides, load
+from pipeline.manifests import Recipe, Slot, last_recipe, recipe_of, slot_for
+from pipeline.spec import Pipeline, Step
+from stages.output import Output
+from stages.settings import Reference
+
+
+@dataclass(frozen=True)
+class PlannedStep:
+    stage: str
+    action: Literal["run", "reuse"]
+    reason: str
+
+
+def plan(
+    file: str | os.PathLike[str], *, overrides: Overrides | None = None, until: str | None = None
+) -> dict[str, PlannedStep]:
+    """Checks a pipeline and its sources, and does none of its work."""
+    pipeline = load(file, overrides)
+    close_abandoned_runs(pipeline)
+    return survey(pipeline, until)[0]
+
+
+def survey(
+    pipeline: Pipeline, until: str | None
+) -> tuple[dict[str, PlannedStep], dict[str, Output]]:
+    """The plan, and the outputs of the steps that are done."""
+    planned: dict[str, PlannedStep] = {}
+    outputs: dict[str, Output] = {}
+    for step in pipeline.until(until):
+        files = list_sources(pipeline, step)
+        if waiting := [name for name in step.needs if name not in outputs]:
+            reason = f"follows {', '.join(waiting)}"
+        elif not pipeline.storage.sizes("latest"):
+            reason = "new"  # In an empty root, which saves reading every file.
+        else:
+            recipe = recipe_of(step, with_contents(pipeline, step, files, remember=False), outputs)
+            slot = slot_for(pipeline.storage, recipe)
+            if slot.done:
+                outputs[step.name] = slot.done.output
+            reason = "unchanged" if slot.done else why_it_runs(pipeline, step, recipe, slot)
+        planned[step.name] = PlannedStep(
+            step.stage_name, "reuse" if step.name in outputs else "run", reason
+        )
+    return planned, outputs
+
+
+def why_it_runs(pipeline: Pipeline, step: Step, recipe: Recipe, slot: Slot) -> str:
+    last = last_recipe(pipeline, step)
+    if slot.manifests:
+        return "stored files are missing or damaged"
+    if last is None or last.stage != recipe.stage:
+        return "new"
+    if last.revision != recipe.revision:
+        return "the stage's code changed"
+    inputs = {setting for setting, _ in step.stage.values_of(Reference)}
+    changed = [
+        "its input" if key in inputs else key
+        for key in sorted(recipe.settings.keys() | last.settings.keys())
+        if recipe.settings.get(key) != last.settings.get(key)
+    ]
+    if recipe.sources != last.sources:
+        changed.append("its source")
+    return f"{', '.join(dict.fromkeys(changed))} changed" if changed else "unfinished"

@@ -1,0 +1,64 @@
+"""A pipeline, checked and with its steps in order."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from cluster.storage import Storage, is_local
+from pipeline.document import Document
+from stages.errors import SettingsError, suggest
+from stages.settings import Reference
+from stages.stage import Stage
+
+STATE_FOLDER = ".shardmill"
+
+
+@dataclass(frozen=True)
+class Step:
+    name: str
+    stage_name: str
+    stage: Stage
+
+    @property
+    def needs(self) -> list[str]:
+        return list(dict.fromkeys(ref.step for _, ref in self.stage.values_of(Reference)))
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    name: str
+    folder: Path
+    storage: Storage
+    tracking: str | None
+    """None for the embedded database."""
+    steps: dict[str, Step]
+    """Each after those that it needs."""
+    document: Document
+
+    @property
+    def local_state(self) -> Path:
+        """For what must lie on this machine's disk, wherever the root is."""
+        root = self.storage.root
+        return Path(root) if is_local(root) else self.folder / STATE_FOLDER
+
+    @property
+    def tracking_uri(self) -> str:
+        return self.tracking or f"sqlite:///{self.local_state / 'mlflow.db'}"
+
+    def step(self, name: str) -> Step:
+        if name not in self.steps:
+            raise SettingsError(f"There is no step {name}. {suggest(name, self.steps)}")
+        return self.steps[name]
+
+    def until(self, name: str | None) -> list[Step]:
+        """A step and all that it needs; every step if none is named."""
+        wanted = set(self.steps if name is None else [self.step(name).name])
+        for step in reversed(self.steps.values()):
+            if step.name in wanted:
+                wanted.update(step.needs)
+        return [step for step in self.steps.values() if step.name in wanted]
+
+    def locate(self, step: str, error: SettingsError) -> SettingsError:
+        """The same error, with the line of the step's setting."""
+        keys: Iterable[str] = filter(None, ("steps", step, error.setting))
+        return self.document.error(list(keys), f"{step}: {error}")

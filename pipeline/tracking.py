@@ -1,0 +1,166 @@
+"""What goes to MLflow: a parent run, and a child run for each step."""
+
+import time
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from importlib.metadata import version
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+from pipeline.courier import Courier
+from pipeline.leases import Lease, hold_lease
+from pipeline.manifests import Recipe
+from pipeline.results import StepResult
+from pipeline.spec import Pipeline, Step
+from stages.events import Artifact, Event, Metrics
+from stages.output import Output
+from stages.settings import Location, Reference
+
+if TYPE_CHECKING:
+    from pipeline.experiment import Experiment
+
+PATIENCE_SECONDS = 60
+ROLES = {"model": "training", "scores": "evaluation", "dataset": "source"}
+
+
+class TrackedRun:
+    def __init__(self, courier: Courier, name: str, tags: Callable[[], dict[str, str]]) -> None:
+        started = time.time()
+        self._courier = courier
+        self._created = courier.send(
+            lambda experiment: experiment.create_run(name, started, tags())
+        )
+        self._last_step = 0
+        self.ended = False
+
+    @property
+    def id(self) -> str | None:
+        """None if the server has been down for long."""
+        return self._courier.wait(self._created, PATIENCE_SECONDS)
+
+    def send(self, call: "Callable[[Experiment, str], None]") -> None:
+        created = self._created
+        self._courier.send(lambda e: None if created.exception() else call(e, created.result()))
+
+    def log(self, event: Event) -> None:
+        now = time.time()
+        if isinstance(event, Metrics):
+            self._last_step = max(self._last_step, event.step)
+            self.send(lambda e, run: e.log_metrics(run, event.values, event.step, now))
+        elif isinstance(event, Artifact):
+            self.send(lambda e, run: e.log_artifact(run, event.name, event.data))
+
+    def finish(self, result: StepResult) -> None:
+        self.log(Metrics(result.metrics, self._last_step))
+        facts = {"status": result.status, "output": result.output, "digest": result.digest}
+        facts |= {
+            "error": result.error,
+            "built_by": result.run_id if result.status == "cached" else None,
+        }
+        tags = {f"shardmill.{name}": value for name, value in facts.items() if value}
+        self.send(lambda e, run: e.log_tags(run, tags))
+        self.end("FAILED" if result.status == "failed" else "FINISHED")
+
+    def end(self, status: str) -> None:
+        if not self.ended:
+            self.ended, now = True, time.time()
+            self.send(lambda e, run: e.end_run(run, status, now))
+
+
+class Tracker:
+    """Holds everything back until a step has work to do, so an idle run never imports MLflow."""
+
+    def __init__(self, pipeline: Pipeline, warn: Callable[[str], None]) -> None:
+        self._pipeline, self._warn = pipeline, warn
+        self._courier = Courier(pipeline, warn)
+        self._lease: Lease | None = None
+        self._holding = ExitStack()
+        self._parent = TrackedRun(self._courier, pipeline.name, self._tags)
+        self._runs = [self._parent]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *error: object) -> None:
+        if not self._lease:
+            return
+        interrupted = kind is not None and not issubclass(kind, Exception)
+        for run in reversed(self._runs):
+            run.end("KILLED" if interrupted else "FAILED")
+        with self._holding:
+            delivered = self._courier.close(1 if interrupted else PATIENCE_SECONDS)
+        if delivered or self._courier.opened.exception():
+            self._pipeline.storage.remove(self._lease.path)
+        else:
+            self._warn(
+                "MLflow is still down, and lacks the end of this run. The results are stored."
+            )
+
+    @property
+    def run_id(self) -> str | None:
+        return self._parent.id if self._lease else None
+
+    def start(self, step: Step, inputs: Mapping[str, Output], recipe: Recipe) -> TrackedRun:
+        if not self._lease:
+            self._lease = self._holding.enter_context(hold_lease(self._pipeline))
+            self._courier.start()
+            if self._pipeline.tracking:  # The embedded database opens while Ray starts.
+                self._courier.opened.result()
+        run = self._child(step, inputs)
+        for setting, location in step.stage.values_of(Location):
+            if digest := recipe.sources.get(setting):
+                self._log_input(run, f"{step.name}.{setting}", digest, location, "source")
+        return run
+
+    def reuse(self, step: Step, inputs: Mapping[str, Output], result: StepResult) -> None:
+        self._child(step, inputs).finish(result)
+
+    def finish(self, results: Mapping[str, StepResult]) -> str | None:
+        """Gives the parent every step's final metrics, and returns its id if there was work."""
+        metrics = {
+            f"{name}/{key}": x for name, r in results.items() for key, x in r.metrics.items()
+        }
+        self._parent.log(Metrics(metrics))
+        self._parent.end("FAILED" if any(r.error for r in results.values()) else "FINISHED")
+        return self.run_id
+
+    def _child(self, step: Step, inputs: Mapping[str, Output]) -> TrackedRun:
+        def tags() -> dict[str, str]:
+            parent = {"mlflow.parentRunId": self._parent.id or ""}
+            return self._tags() | parent | {"shardmill.stage": step.stage_name}
+
+        run = TrackedRun(self._courier, step.name, tags)
+        self._runs.append(run)
+        settings = step.stage.model_dump(mode="json", by_alias=True, exclude_none=True)
+        chosen = {f"{step.name}.{key}": value for key, value in step.stage.chosen().items()}
+        run.send(lambda e, run_id: e.log_params(run_id, {"stage": step.stage_name} | settings))
+        self._parent.send(lambda e, run_id: e.log_params(run_id, chosen))
+        for _, reference in step.stage.values_of(Reference):
+            if (output := inputs[reference.step]).subsets:
+                uri = self._pipeline.storage.url(output.files[0].path.rpartition("/")[0])
+                digest = output.digest_of(reference.part)
+                self._log_input(run, str(reference), digest, uri, ROLES[step.stage.produces])
+        return run
+
+    def _log_input(self, run: TrackedRun, name: str, digest: str, uri: str, role: str) -> None:
+        run.send(lambda e, run_id: e.log_input(run_id, name, digest, uri, role))
+
+    def _tags(self) -> dict[str, str]:
+        from pipeline.experiment import LEASE_TAG
+
+        assert self._lease
+        return {
+            LEASE_TAG: self._lease.token,
+            "shardmill.version": version("shardmill"),
+            "mlflow.source.name": self._pipeline.document.name,
+            "mlflow.source.type": "LOCAL",
+        } | _commit_tag()
+
+
+def _commit_tag() -> dict[str, str]:
+    """Of Shardmill's own code, where it runs from a checkout."""
+    from mlflow.utils.git_utils import get_git_commit
+
+    checkout = Path(__file__).parents[1]
+    commit = get_git_commit(str(checkout)) if (checkout / ".git").exists() else None
+    return {"mlflow.source.git.commit": commit} if commit else {}
