@@ -87,7 +87,7 @@ def _place(shape: Shape) -> dict[str, Any]:
 
 
 def _work(parcel: Parcel[Worker, Result], mailbox: Any, place: dict[str, Any]) -> Result | Failure:
-    sent = []
+    sent: list[Any] = []
 
     def send(message: Any) -> None:
         sent[:] = [mailbox.put.remote(message)]
@@ -129,7 +129,8 @@ def _launch(parcel: Parcel[Worker, Any], mailbox: Any, shape: Shape, storage_url
             failure_config=train.FailureConfig(max_failures=RETRIES),
         ),
     )
-    return trainer.fit().return_value
+    result: Any = trainer.fit()
+    return result.return_value
 
 
 def _place_in_group(shape: Shape) -> dict[str, Any]:

@@ -113,9 +113,9 @@ def _local_file(name: str, path: str) -> File:
 
 def _remote(base: str, pattern: str) -> Iterator[File]:
     fs, folder = filesystem(base)
-    matches = fs.glob(f"{folder}/{pattern}", detail=True) if pattern else {folder: None}
+    matches = fs.glob(f"{folder}/{pattern}", detail=True) if pattern else {folder: {}}
     for match, info in matches.items():
-        is_file = info is not None and info["type"] == "file"
+        is_file = info.get("type") == "file"
         for path, details in ({match: info} if is_file else fs.find(match, detail=True)).items():
             name = path.removeprefix(folder).lstrip("/")
             if not is_hidden(name) and not path.endswith("/"):

@@ -1,5 +1,6 @@
 """Starts or joins Ray, without contacting an outside host or writing in the user's home."""
 
+import logging
 import os
 import secrets
 import sys
@@ -65,7 +66,7 @@ def _start() -> None:
             address="local",
             include_dashboard=False,
             object_store_memory=OBJECT_STORE_BYTES,
-            logging_level="error",
+            logging_level=logging.ERROR,
             log_to_driver=False,
             _system_config={"enable_metrics_collection": False},
         )
@@ -75,7 +76,7 @@ def _join(address: str) -> None:
     import ray
 
     try:
-        ray.init(address=address, logging_level="error", log_to_driver=False)
+        ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
     except (ConnectionError, ValueError) as error:
         raise Failure(f"Cannot join the Ray cluster at {address}: {error}") from error
 

@@ -32,9 +32,12 @@ class Parcel(Generic[Item, Result]):
         return cloudpickle.loads(self.packed)(item)
 
 
-@ray.remote(max_retries=RETRIES, retry_exceptions=[OSError])
-def call(function: Callable[[Any], Any], item: Any) -> Any:
+def _call(function: Callable[[Any], Any], item: Any) -> Any:
     return function(item)
+
+
+_RETRYING: dict[str, Any] = {"max_retries": RETRIES, "retry_exceptions": [OSError]}
+call: Any = ray.remote(**_RETRYING)(_call)
 
 
 def fan_out(parcel: Parcel[Item, Result], items: Iterable[Item], limit: int) -> Iterator[Result]:

@@ -25,7 +25,7 @@ steps:
   web:      {stage: ingest, source: alt-text.csv, allow_hosts: [127.0.0.1]}
   labelled: {stage: labels, source: labelled/train}
   held_out: {stage: labels, source: labelled/test}
-  model:    {stage: pretrain, method: coca, from: {web: 1, labelled: 1}, max_steps: 400, batch_size: 128}
+  model:    {stage: pretrain, method: coca, from: [web, labelled], max_steps: 300, batch_size: 128}
   scores:   {stage: evaluate, model: model, from: held_out, tasks: [zero_shot]}
 """
 

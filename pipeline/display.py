@@ -24,9 +24,9 @@ def summary(result: StepResult) -> str:
         text = f"{metrics['samples']:,} samples, {metrics['rejected']:,} rejected"
         return text + (f", {metrics['processed']:,} new" if metrics.get("processed") else "")
     if "samples_seen" in metrics:
-        return f"{metrics['steps']:,} steps, {metrics['samples_seen']:,} samples, loss {metrics['loss']:.3f}"
+        return "{steps:,} steps, {samples_seen:,} samples, loss {loss:.3f}".format_map(metrics)
     shown = [name for name in metrics if name.endswith(HEADLINES)] or list(metrics)[:4]
-    return ", ".join(f"{name} {metrics[name]:.3g}" for name in shown)
+    return ", ".join(f"{name} {round(metrics[name], 3):,}" for name in shown)
 
 
 class Display:

@@ -30,7 +30,7 @@ class PipelineFile(Settings):
     name: str | None = Field(None, min_length=1, max_length=200)
     """The MLflow experiment. By default the file's name."""
     root: Location | None = None
-    """Where results are stored: a folder or an fsspec URL. By default `.shardmill` beside the file."""
+    """A folder or fsspec URL for the results. By default `.shardmill` beside the file."""
     tracking: Annotated[str, AfterValidator(expand_variables)] | None = None
     """An MLflow tracking URI. By default `MLFLOW_TRACKING_URI`, or else SQLite on local disk."""
     steps: dict[Name, dict[str, Any]] = Field(min_length=1)
@@ -168,7 +168,9 @@ def _in_order(steps: dict[str, Step], document: Document) -> dict[str, Step]:
     try:
         TopologicalSorter({name: step.needs for name, step in steps.items()}).prepare()
     except CycleError as error:
-        cycle = error.args[1][::-1]
+        ring = error.args[1][:0:-1]
+        first = ring.index(next(name for name in steps if name in ring))
+        cycle = ring[first:] + ring[: first + 1]
         message = f"the steps form a cycle: {' needs '.join(cycle)}. Remove one of those inputs."
         raise document.error(("steps", cycle[0]), message) from None
     # As written, wherever that order is possible.

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from pydantic import BaseModel, ConfigDict, ValidationInfo
 from pydantic_core import core_schema
@@ -20,7 +20,8 @@ class Settings(BaseModel):
 
     @classmethod
     def taken_from(cls, wider: "Settings") -> Self:
-        return cls.model_construct(**{name: getattr(wider, name) for name in cls.model_fields})
+        values = {name: getattr(wider, name) for name in cls.model_fields}
+        return cast(Self, cls.model_construct(**values))
 
     def chosen(self) -> dict[str, Any]:
         """Those that differ from their default, so that a new setting changes no identity."""
@@ -36,7 +37,7 @@ class _Marked(str):
 
     @classmethod
     def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> core_schema.CoreSchema:
-        def validate(text: str, info: ValidationInfo) -> Self:
+        def validate(text: str, info: ValidationInfo) -> str:
             return cls.parse(text, (info.context or {}).get("folder", os.getcwd()))
 
         return core_schema.with_info_after_validator_function(

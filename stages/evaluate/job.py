@@ -31,7 +31,7 @@ def evaluate(
     device = device_of(worker)
     model = load_model(lambda name: read(Span(urls[name]))).to(device)
     trial = Trial(settings, model, dataset, device, worker.send)
-    metrics = {}
+    metrics: dict[str, float] = {}
     for task in settings.tasks or ["zero_shot" if trial.rows[0].classes else "retrieval"]:
         scores = resolve_name(TASKS[task].implementation)(trial)
         metrics |= {f"{task}/{name}": value for name, value in scores.items()}

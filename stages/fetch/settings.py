@@ -13,4 +13,4 @@ class FetchSettings(Settings):
     max_bytes: int = Field(50_000_000, ge=1, le=1 << 30)
     """A larger download is cut short and rejected."""
     allow_hosts: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
-    """Names, addresses or ranges such as `10.0.0.0/8` to fetch from although they are not public."""
+    """Names, addresses or ranges such as `10.0.0.0/8` to fetch from, though not public."""

@@ -19,7 +19,7 @@ from cykooz_resizer import (
     Resizer,
 )
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from stages.errors import Rejected
 from stages.images import jpeg
@@ -99,7 +99,7 @@ def _decode_with_pillow(data: bytes, size_for: Callable[[Size], Size]) -> Pixels
             flat = _flatten(image)
     except Rejected:
         raise
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise Rejected("not_an_image", "" if data else "the file is empty") from None
     except Image.DecompressionBombError as error:
         raise Rejected("too_many_pixels", error) from None

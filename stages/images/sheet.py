@@ -3,8 +3,7 @@
 import io
 import textwrap
 from collections.abc import Iterable, Sequence
-from importlib.util import find_spec
-from pathlib import Path
+from importlib.metadata import distribution
 
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
@@ -41,6 +40,5 @@ def contact_sheet(images: Iterable[bytes], texts: Sequence[Sequence[str]]) -> by
 
 def _font() -> ImageFont.FreeTypeFont:
     # Pillow's own font has little beyond ASCII. Matplotlib's is found without its slow import.
-    spec = find_spec("matplotlib")
-    assert spec and spec.origin
-    return ImageFont.truetype(Path(spec.origin).parent / "mpl-data/fonts/ttf/DejaVuSans.ttf", 12)
+    path = distribution("matplotlib").locate_file("matplotlib/mpl-data/fonts/ttf/DejaVuSans.ttf")
+    return ImageFont.truetype(str(path), 12)

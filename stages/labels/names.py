@@ -43,7 +43,7 @@ def split_cell(cell: str, separators: str) -> list[str]:
 
 
 def commas_separate(cells: Collection[str]) -> bool:
-    """Tells "cat, dog" from "tench, Tinca tinca": labels recur in other company, synonyms do not."""
+    """Tells "cat, dog" from "tench, Tinca tinca": only labels recur in other company."""
     lists = [frozenset(split_cell(cell.casefold(), ",")) for cell in cells]
     uses = Counter(label for labels in set(lists) for label in labels)
     several = [labels for labels in lists if len(labels) > 1]

@@ -69,6 +69,7 @@ class Texts(NamedTuple):
     """Where each sample's other tokens are: these go on to the multimodal layers."""
     decoded_packing: Packing
     targets_U: Tensor
+    real_U: Tensor
 
 
 class Batch(NamedTuple):
@@ -94,13 +95,15 @@ def pack_tokens(
     decoded = ranges(starts, decoded_lengths)
     targets = tokens[decoded + 1]
     targets[targets == tokenizer.cls] = tokenizer.end
+    packing, decoded_packing = Packing.of(lengths), Packing.of(decoded_lengths)
     return Texts(
-        torch.from_numpy(tokens),
-        Packing.of(lengths),
+        packing.fill(tokens),
+        packing,
         torch.from_numpy(starts + decoded_lengths),
-        torch.from_numpy(decoded),
-        Packing.of(decoded_lengths),
-        torch.from_numpy(targets),
+        decoded_packing.fill(decoded),
+        decoded_packing,
+        decoded_packing.fill(targets),
+        decoded_packing.fill(np.ones(len(targets), np.float32)),
     )
 
 
@@ -111,8 +114,8 @@ def _collate(tokenizer: Tokenizer, context: int, samples: Samples) -> Batch:
 
 class Coca(Method):
     sizes = {  # noqa: RUF012
-        "tiny": Size(_TINY, Recipe(256, 1024, {"muon": 0.008, "adamw": 0.002})),
-        "small": Size(_SMALL, Recipe(256, 512, {"muon": 0.003, "adamw": 0.001})),
+        "tiny": Size(_TINY, Recipe(256, 1024, {"muon": 0.012, "adamw": 0.002})),
+        "small": Size(_SMALL, Recipe(256, 512, {"muon": 0.005, "adamw": 0.001})),
         "b32": Size(_B32, Recipe(1024, 1024, _LARGE_LR)),
         "base": Size(_BASE, Recipe(4096, 256, _LARGE_LR, weight_decay=0.01)),
         "large": Size(_LARGE, Recipe(4096, 128, _LARGE_LR, weight_decay=0.01)),
@@ -146,7 +149,7 @@ class Coca(Method):
         return partial(_collate, self.tokenizer, self.config.context)
 
     def forward(self, batch: Batch, objectives: Collection[str]) -> Encoded:
-        texts, valid = batch.texts, batch.valid.float()
+        texts, valid = batch.texts, batch.valid.to(self.head.dtype)
         pooled_BQD = self.pool(batch.images, batch.groups)
         states_TD = self.read(texts)
         encoded = {}
@@ -156,7 +159,7 @@ class Coca(Method):
             encoded["texts"] = self._text_embedding(states_TD, texts)
             encoded["valid"] = valid
         if "caption" in objectives:
-            counted_U = valid[texts.decoded_packing.slots_T // texts.decoded_packing.length]
+            counted_U = texts.real_U * valid[texts.decoded_packing.rows_T]
             decoded_UD = self.decode(states_TD, texts, pooled_BQD)
             encoded["caption"] = token_loss(decoded_UD, self.head, texts.targets_U, counted_U)[None]
             encoded["tokens"] = counted_U.sum()[None]
@@ -177,7 +180,8 @@ class Coca(Method):
     def read(self, texts: Texts) -> Tensor:
         """The unimodal half of the decoder."""
         x_TD = F.embedding(texts.tokens_T, self.token_embedding)
-        x_TD = x_TD + F.embedding(texts.packing.positions_T, self.position_embedding)
+        positions_T = texts.packing.positions_T.clamp_max(self.config.context - 1)
+        x_TD = x_TD + F.embedding(positions_T, self.position_embedding)
         for block in self.unimodal:
             x_TD = block(x_TD, texts.packing)
         return x_TD
@@ -202,10 +206,8 @@ class Coca(Method):
         rows: list[list[int]] = [[] for _ in images]
         while len(rows[0]) < self.config.context - 2 and not all(end in row for row in rows):
             texts = to_device(pack_tokens(self.tokenizer, rows, range(len(rows))), images.device)
-            states_BLD = self.decode(self.read(texts), texts, pooled_BQD).unflatten(
-                0, (len(rows), -1)
-            )
-            tokens = F.linear(states_BLD[:, -1], self.head[: end + 1]).argmax(1).tolist()
+            states_BLD = texts.decoded_packing.pad(self.decode(self.read(texts), texts, pooled_BQD))
+            tokens = F.linear(states_BLD[:, len(rows[0])], self.head[: end + 1]).argmax(1).tolist()
             for row, token in zip(rows, tokens, strict=True):
                 row.append(token)
         return [self.tokenizer.decode(takewhile(end.__ne__, row)) for row in rows]

@@ -8,10 +8,20 @@ from torch import Tensor, nn
 
 from stages.models.packing import Packing
 
+SMALL_ATTENTION = 300 * 300
+
 
 def attend(q_BLD: Tensor, k_BSD: Tensor, v_BSD: Tensor, heads: int, causal: bool = False) -> Tensor:
     q, k, v = (x.unflatten(-1, (heads, -1)).transpose(1, 2) for x in (q_BLD, k_BSD, v_BSD))
-    return F.scaled_dot_product_attention(q, k, v, is_causal=causal).transpose(1, 2).flatten(2)
+    if q.is_cpu and q.dtype == torch.bfloat16 and q.shape[2] * k.shape[2] <= SMALL_ATTENTION:
+        # torch's fused kernel is two to six times slower than this in bfloat16 on a CPU.
+        scores = (q * q.shape[-1] ** -0.5) @ k.mT
+        if causal:
+            scores += scores.new_full(scores.shape[2:], -torch.inf).triu(1)
+        mixed = scores.softmax(-1) @ v
+    else:
+        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=causal)
+    return mixed.transpose(1, 2).flatten(2)
 
 
 def linear(inputs: int, outputs: int, gain: float = 1) -> nn.Linear:

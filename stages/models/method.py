@@ -36,7 +36,7 @@ Gather = Callable[[Tensor], Tensor]
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
-    """An architecture. In a method's sizes, these three are upper bounds that the data may lower."""
+    """An architecture. In a method's sizes, the first two are bounds that the data may lower."""
 
     image_size: int
     vocabulary: int

@@ -45,13 +45,12 @@ class _TokenLoss(torch.autograd.Function):
             states.to(dtype).split(rows), targets.split(rows), counted.split(rows), strict=True
         )
         for chunk, target, count in chunks:
-            log_p = (chunk @ weights.T).log_softmax(1, dtype=head.dtype)
-            total -= (log_p.gather(1, target[:, None])[:, 0] * count).sum()
+            p = (chunk @ weights.T).to(head.dtype).softmax(1)
+            p_target = p.gather(1, target[:, None])
+            total -= (p_target[:, 0].clamp_min(1e-37).log() * count).sum()
             if learning:
-                error = log_p.exp_().scatter_add_(
-                    1, target[:, None], -log_p.new_ones(len(target), 1)
-                )
-                error, count = error.to(dtype), count[:, None].to(dtype)
+                error = p.scatter_(1, target[:, None], p_target - 1).to(dtype)
+                count = count[:, None].to(dtype)
                 state_gradients.append(error @ weights * count)
                 head_gradient += error.T @ (chunk * count)
         if learning:

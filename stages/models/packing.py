@@ -11,6 +11,9 @@ Nested = TypeVar("Nested")
 
 
 class Packing(NamedTuple):
+    """Real tokens come first. Fillers then round their number up, in spare slots that no real
+    token attends to, because a new shape makes matrix libraries build a new kernel."""
+
     slots_T: Tensor
     """Each token's place in the flattened rows x length grid that attention works on."""
     rows: int
@@ -18,13 +21,24 @@ class Packing(NamedTuple):
 
     @classmethod
     def of(cls, lengths: NDArray[np.int64]) -> Self:
-        length = int(lengths.max())
-        slots = ranges(np.arange(len(lengths)) * length, lengths)
-        return cls(torch.from_numpy(slots), len(lengths), length)
+        rows, tokens = len(lengths), int(lengths.sum())
+        length = -(-int(lengths.max()) // 4) * 4
+        starts = np.arange(rows) * length
+        fillers = -tokens % (1 << max(0, tokens.bit_length() - 5))  # At most a sixteenth.
+        spare = ranges(starts + lengths, length - lengths)[:fillers]
+        return cls(torch.from_numpy(np.concatenate([ranges(starts, lengths), spare])), rows, length)
+
+    def fill(self, values: NDArray[Any]) -> Tensor:
+        """A value for each real token, then a zero for each filler."""
+        return torch.from_numpy(np.pad(values, (0, len(self.slots_T) - len(values))))
 
     @property
     def positions_T(self) -> Tensor:
         return self.slots_T % self.length
+
+    @property
+    def rows_T(self) -> Tensor:
+        return self.slots_T // self.length
 
     def pad(self, x_TD: Tensor) -> Tensor:
         grid = x_TD.new_zeros(self.rows * self.length, x_TD.shape[-1])

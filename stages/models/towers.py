@@ -10,11 +10,11 @@ from stages.models.batch_norm import GroupBatchNorm
 from stages.models.layers import Block, linear
 
 
-def centred(images_BHWC: Tensor) -> Tensor:
+def centred(images_BHWC: Tensor, full: torch.dtype) -> Tensor:
     """Roughly zero mean and unit variance, already in the precision that the next layer uses."""
     device = images_BHWC.device.type
     lowered = torch.is_autocast_enabled(device)
-    dtype = torch.get_autocast_dtype(device) if lowered else torch.get_default_dtype()
+    dtype = torch.get_autocast_dtype(device) if lowered else full
     return images_BHWC.to(dtype).sub_(128).div_(64)  # Both steps are exact in bfloat16.
 
 
@@ -26,14 +26,14 @@ class ConvTower(nn.Module):
         self.width = widths[-1]
         layers = [*_convolution(3, widths[0], 4, 2), *_convolution(widths[0], widths[0], 3, 1)]
         for inputs, outputs in pairwise(widths):
-            layers += [*_convolution(inputs, outputs, 4, 2), *_convolution(outputs, outputs, 3, 1)]
-        self.layers = nn.Sequential(*layers).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            layers += [*_convolution(inputs, outputs, 3, 2), *_convolution(outputs, outputs, 3, 1)]
+        self.layers = nn.Sequential(*layers).to(memory_format=torch.channels_last)
         side = image_size >> len(widths)
         self.positions = nn.Parameter(0.02 * torch.randn(side * side, self.width))
         self.norm = nn.LayerNorm(self.width)
 
     def forward(self, images_BHWC: Tensor, groups: Sequence[int]) -> Tensor:
-        parts = centred(images_BHWC).permute(0, 3, 1, 2).split(list(groups))
+        parts = centred(images_BHWC, self.positions.dtype).permute(0, 3, 1, 2).split(list(groups))
         grid_BHWD = torch.cat([self.layers(part).permute(0, 2, 3, 1) for part in parts])
         return self.norm(grid_BHWD.flatten(1, 2) + self.positions)
 
@@ -56,5 +56,6 @@ class VisionTransformer(nn.Module):
 
     def forward(self, images_BHWC: Tensor, groups: Sequence[int]) -> Tensor:
         patches = images_BHWC.unfold(1, self.patch, self.patch).unfold(2, self.patch, self.patch)
-        tokens = self.embed(centred(patches.flatten(3).flatten(1, 2))) + self.positions
+        flat = centred(patches.flatten(3).flatten(1, 2), self.positions.dtype)
+        tokens = self.embed(flat) + self.positions
         return self.norm(self.blocks(tokens))

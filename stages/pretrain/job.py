@@ -155,13 +155,10 @@ def _parameters(model: Method) -> int:
 def _announce(
     log: Log, trainer: Trainer, loader: Loader, position: Position, dtype: torch.dtype
 ) -> None:
-    team = trainer.team
-    log(
-        Note(
-            f"{_parameters(trainer.model) / 1e6:,.1f}M parameters, {loader.image_size} px, batches of "
-            f"{loader.batch_size:,}, {str(dtype).removeprefix('torch.')} on {team.size} x {team.device.type}"
-        )
-    )
+    team, precision = trainer.team, str(dtype).removeprefix("torch.")
+    model = f"{_parameters(trainer.model) / 1e6:,.1f}M parameters, {loader.image_size} px"
+    place = f"{precision} on {team.size} x {team.device.type}"
+    log(Note(f"{model}, batches of {loader.batch_size:,}, {place}"))
     if position.step:
         log(Note(f"resuming from step {position.step:,}"))
     for point in position.history:  # A new run gets the whole curve.

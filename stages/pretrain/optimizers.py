@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,8 @@ from torch.optim import AdamW, Optimizer
 
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 NEWTON_SCHULZ_STEPS = 4
-MOMENTUM = 0.9
+MOMENTUM = 0.85
+ADAMW_RATE_BESIDE_MUON = 0.3
 
 
 class Muon(Optimizer):
@@ -20,7 +22,7 @@ class Muon(Optimizer):
     """
 
     def __init__(self, weights: Iterable[Tensor], weight_decay: float, dtype: torch.dtype) -> None:
-        super().__init__(weights, {"lr": 0.0, "weight_decay": weight_decay})
+        super().__init__(weights, {"lr": 0.0, "rate": 1.0, "weight_decay": weight_decay})
         self.dtype = dtype
 
     @torch.no_grad()
@@ -57,15 +59,14 @@ def _orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
 def build_optimizers(
     model: nn.Module, name: str, weight_decay: float, dtype: torch.dtype
 ) -> list[Optimizer]:
-    """Only the matrices of linear and convolutional layers decay."""
+    """Each group's `rate` multiplies the learning rate. Only hidden matrices decay."""
     layers = (layer for layer in model.modules() if isinstance(layer, nn.Linear | nn.Conv2d))
     matrices = [layer.weight for layer in layers if layer.weight.requires_grad]
     chosen = set(map(id, matrices))
     others = [p for p in model.parameters() if p.requires_grad and id(p) not in chosen]
-    groups: list[dict[str, Any]] = [{"params": others, "weight_decay": 0.0}]
-    optimizers: list[Optimizer] = []
+    adamw = partial(AdamW, betas=(0.9, 0.98), eps=1e-6, weight_decay=0.0, fused=True)
     if name == "muon":
-        optimizers.append(Muon(matrices, weight_decay, dtype))
-    else:
-        groups.append({"params": matrices, "weight_decay": weight_decay})
-    return [*optimizers, AdamW(groups, betas=(0.9, 0.98), eps=1e-6, fused=True)]
+        rest = adamw([{"params": others, "rate": ADAMW_RATE_BESIDE_MUON}])
+        return [Muon(matrices, weight_decay, dtype), rest]
+    decaying = {"params": matrices, "rate": 1.0, "weight_decay": weight_decay}
+    return [adamw([decaying, {"params": others, "rate": 1.0}])]

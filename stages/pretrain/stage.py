@@ -62,7 +62,7 @@ class Pretrain(Stage):
     """A share of the budget if below 1, and otherwise a number of steps."""
     weight_decay: float | None = Field(None, ge=0)
     """By default the size's own."""
-    loss_weights: dict[str, Annotated[float, Field(ge=0)]] = {}
+    loss_weights: dict[str, Annotated[float, Field(ge=0)]] = Field({})
     """Overrides the method's weights. A loss with the weight 0 is not computed."""
     image_size: int | None = Field(None, ge=32, le=2048)
     """By default the size's own, or less if the stored images are smaller."""

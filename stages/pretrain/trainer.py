@@ -35,9 +35,7 @@ class Trainer:
         if team.size > 1:
             # Looking for unused parameters also keeps the buckets fixed, and so the order in
             # which gradients are added is the same after a resume.
-            self._replica = DistributedDataParallel(
-                model, broadcast_buffers=False, find_unused_parameters=True
-            )
+            self._replica = DistributedDataParallel(model, find_unused_parameters=True)
 
     def step(self, micro_batches: Sequence[Any], lr: float) -> dict[str, Tensor]:
         """Returns the losses and the gradient's norm, still on the device."""
@@ -49,7 +47,7 @@ class Trainer:
         )
         for optimizer in self.optimizers:
             for group in optimizer.param_groups:
-                group["lr"] = lr
+                group["lr"] = lr * group["rate"]
             optimizer.step()
             optimizer.zero_grad()
         return figures
@@ -96,13 +94,14 @@ class Trainer:
         totals, counts = self.team.sum(own.detach()).unbind(1)
         counts = counts.clamp_min(1)
         weights = [self.loss_weights[name] for name in losses]
-        weighted = sum(
-            w * total / n for w, total, n in zip(weights, own[:, 0], counts, strict=True)
-        )
-        torch.autograd.backward(weighted * self.team.size)  # DDP divides by the team's size.
-        means = dict(zip(losses, totals / counts, strict=True))
-        loss = torch.stack([self.loss_weights[name] * mean for name, mean in means.items()]).sum()
-        return {"loss": loss} | {f"loss/{name}": mean for name, mean in means.items()}
+
+        def weighted(means: Tensor) -> Tensor:
+            return torch.stack([w * mean for w, mean in zip(weights, means, strict=True)]).sum()
+
+        (weighted(own[:, 0] / counts) * self.team.size).backward()  # DDP divides by the size.
+        means = totals / counts
+        named = {f"loss/{name}": mean for name, mean in zip(losses, means, strict=True)}
+        return {"loss": weighted(means)} | named
 
     def _accumulate(self, batches: Sequence[Any]) -> dict[str, Tensor]:
         """Finds the gradient of every encoding first, then carries each back through the model.

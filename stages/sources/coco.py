@@ -45,7 +45,7 @@ class Coco(Source):
     def _read_one(self, file: File) -> Iterator[Entry]:
         with open_text(file) as text:
             document = json.load(text)
-        texts = defaultdict(list)
+        texts: defaultdict[object, list[str]] = defaultdict(list)
         if self.wanted.text == "caption":
             for annotation in document["annotations"]:
                 texts[annotation["image_id"]] += as_texts(annotation["caption"])

@@ -22,8 +22,11 @@ class Layout(NamedTuple):
     """The number of the line after the title and the header."""
 
 
-def find_layout(lines: Sequence[str], is_heading: IsValue, is_value: IsValue) -> Layout:
-    """Works out the separator and the header from the start of a file."""
+def find_layout(lines: Sequence[str], is_heading: IsValue, is_value: IsValue, bare: bool) -> Layout:
+    """Works out the separator and the header from the start of a file.
+
+    A `bare` file, such as a .txt list, has only tabs between its cells unless a header shows more.
+    """
     tries = {mark: list(split_rows(lines, mark, is_value)) for mark in DELIMITERS}
 
     headed = [
@@ -35,9 +38,9 @@ def find_layout(lines: Sequence[str], is_heading: IsValue, is_value: IsValue) ->
     if hits:
         return Layout(mark if len(header) > 1 else ",", header, len(header), 1 - before)
 
-    mark = max(DELIMITERS, key=lambda mark: _regularity(tries[mark]))
+    mark = "\t" if bare else max(DELIMITERS, key=lambda mark: _regularity(tries[mark]))
     rows = tries[mark]
-    width = _usual_width(rows) if _regularity(rows) > 0.5 else 1
+    width = _usual_width(rows) if _regularity(rows) >= 0.5 else 1
     leading = _before_values(rows, is_value)
     candidates = [(number, cells) for number, cells in leading if len(cells) == width]
     if len(leading) == len(rows):

@@ -100,7 +100,7 @@ class _Delimited(Table):
         start = list(islice(_lines(file), 2 * SAMPLE_ROWS))
         if sum("\0" in line for line in start) > len(start) / 2:
             raise ValueError(f"it {NOT_UTF8}")
-        self._layout = find_layout(start, is_heading, is_value)
+        self._layout = find_layout(start, is_heading, is_value, suffix(file.name) == "txt")
         header = [cell.strip() for cell in self._layout.header] or [""] * self._layout.width
         self.columns = [
             name if name and name not in header[:index] else f"column_{index + 1}"

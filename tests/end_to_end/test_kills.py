@@ -1,0 +1,133 @@
+"""Each test ends the command in mid-step, and runs the pipeline again."""
+
+import os
+import signal
+import tarfile
+import threading
+
+import psutil
+import pytest
+
+import pipeline
+from tests.helpers import has_ended, picture, statuses, wait_until
+from tests.web import usual
+
+
+def stop(project, when, how=signal.SIGKILL):
+    process = project.start("run", "pipeline.yaml")
+    wait_until(lambda: when() or process.poll() is not None)
+    assert process.poll() is None, process.communicate()[1]
+    family = psutil.Process(process.pid).children(recursive=True)
+    if how == signal.SIGINT:
+        os.killpg(process.pid, how)  # As a terminal does.
+    else:
+        process.send_signal(how)
+    errors = process.communicate()[1]
+    wait_until(lambda: all(map(has_ended, family)))
+    return process.returncode, errors
+
+
+def exported_keys(project):
+    pipeline.export(project.file, "data", project.folder / "out")
+    names = []
+    for path in project.folder.glob("out/*.tar"):
+        with tarfile.open(path) as tar:
+            names += tar.getnames()
+    return sorted(name.removesuffix(".jpg") for name in names if name.endswith(".jpg"))
+
+
+def run_statuses(project):
+    return sorted(run.info.status for run in project.runs())
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT], ids=["kill", "ctrl-c"])
+def test_ingest(project, site, how):
+    released = threading.Event()
+    site.routes = {"7.png": lambda request: released.wait() and usual(request)}
+    project.write("urls.txt", "\n".join(site.url(f"{number}.png") for number in range(40)))
+    project.define(
+        data={
+            "stage": "ingest",
+            "source": "urls.txt",
+            "allow_hosts": "127.0.0.1",
+            "shard_size": 10,
+            "timeout": 600,
+        }
+    )
+
+    def three_shards_are_done():
+        return len(list(project.root.glob("images/*/*.json"))) == 3 and len(project.runs()) == 2
+
+    code, errors = stop(project, three_shards_are_done, how)
+    released.set()
+    if how == signal.SIGINT:
+        assert (code, run_statuses(project)) == (130, ["KILLED"] * 2)
+        assert "Traceback" not in errors
+    site.log.clear()
+    assert project.run().steps["data"].metrics["processed"] == site.requests.total() == 10
+    assert exported_keys(project) == sorted(row.key for row in project.rows().values())
+    assert len(set(exported_keys(project))) == 40
+    assert run_statuses(project) == ["FINISHED", "FINISHED", "KILLED", "KILLED"]
+
+
+def test_labels(project):
+    slow = picture(size=(900, 900))
+    for number in range(120):
+        project.write(f"photos/class{number % 3}/{number}.png", slow)
+    project.define(data={"stage": "labels", "source": "photos", "shard_size": 5})
+    stop(project, lambda: list(project.root.glob("images/*/*.json")))
+    assert 0 < project.run().steps["data"].metrics["processed"] < 120
+    assert len(exported_keys(project)) == len(set(exported_keys(project))) == 120
+    assert "RUNNING" not in run_statuses(project)
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_pretrain_resumes_bit_for_bit(project, workers):
+    project.colours()
+    model = {
+        "max_steps": 120,
+        "batch_size": 8,
+        "checkpoint_every": 7,
+        "workers": workers,
+        "flip": True,
+    }
+    project.define(
+        data={"stage": "labels", "source": "photos"},
+        model={"stage": "pretrain", "method": "coca", "from_": "data"} | model,
+    )
+    stop(project, lambda: list(project.root.glob("steps/*/checkpoints/*.json")))
+    resumed = project.command("run", "pipeline.yaml")
+    assert "resuming from step" in resumed
+    unbroken = project.run(overrides={"root": "other", "model.checkpoint_every": None})
+    assert project.run().steps["model"].digest == unbroken.steps["model"].digest
+    assert len(list(project.root.glob("steps/*/checkpoints/*.safetensors"))) == 2
+    assert "RUNNING" not in run_statuses(project)
+
+
+def test_evaluate(project):
+    project.colours()
+    project.define(
+        data={"stage": "labels", "source": "photos"},
+        model={"stage": "pretrain", "method": "coca", "from_": "data", "max_steps": 2},
+        scores={"stage": "evaluate", "model": "model", "from_": "data"},
+    )
+    project.run(until="model")
+    stop(project, lambda: any(run.info.run_name == "scores" for run in project.runs()))
+    again = project.run()
+    assert statuses(again) == {"data": "cached", "model": "cached", "scores": "ran"}
+    assert again.steps["scores"].metrics["samples"] == 24
+    assert [run.info.status for run in project.runs() if run.info.run_name == "scores"] == [
+        "KILLED",
+        "FINISHED",
+    ]
+
+
+def test_two_runs_at_once_agree(standalone):
+    standalone.colours(each=30)
+    standalone.define(data={"stage": "labels", "source": "photos", "shard_size": 5})
+    racers = [standalone.start("run", "pipeline.yaml") for _ in range(2)]
+    errors = [racer.communicate()[1] for racer in racers]
+    assert [racer.returncode for racer in racers] == [0, 0], errors
+    assert len(exported_keys(standalone)) == len(set(exported_keys(standalone))) == 90
+    assert len(list(standalone.root.glob("steps/*/manifest-*"))) == 1
+    assert set(run_statuses(standalone)) == {"FINISHED"}
