@@ -1,9 +1,11 @@
 """Each test ends the command in mid-step, and runs the pipeline again."""
 
 import os
+import re
 import signal
 import tarfile
 import threading
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -18,13 +20,23 @@ def stop(project, when, how=signal.SIGKILL):
     wait_until(lambda: when() or process.poll() is not None)
     assert process.poll() is None, process.communicate()[1]
     family = psutil.Process(process.pid).children(recursive=True)
+    agents = [child for child in family if re.search("[aA]gent", title_of(child))]
     if how == signal.SIGINT:
         os.killpg(process.pid, how)  # As a terminal does.
     else:
         process.send_signal(how)
     errors = process.communicate()[1]
+    for agent in agents:  # Idle, but they take a minute to give up on a Ray that was killed.
+        with suppress(psutil.NoSuchProcess):
+            agent.kill()
     wait_until(lambda: all(map(has_ended, family)))
     return process.returncode, errors
+
+
+def title_of(process):
+    with suppress(psutil.NoSuchProcess):
+        return " ".join(process.cmdline()[:3])
+    return ""
 
 
 def exported_keys(project):
