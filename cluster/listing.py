@@ -29,6 +29,12 @@ class File(NamedTuple):
 
 def list_files(pattern: str) -> list[File]:
     """The files in name order, less hidden ones. A listing that fails raises OSError."""
+    if pattern.startswith(("http://", "https://")):  # The web has no listings.
+        urls = {posixpath.basename(url.partition("?")[0]): url for url in braceexpand(pattern)}
+        for file in (named := look_up(urls)):
+            if file.size == MISSING:
+                raise FileNotFoundError(f"{file.url} cannot be had")
+        return named
     base, rest = _split(pattern)
     if not rest and not _is_folder(base):
         base, rest = posixpath.split(base)
@@ -135,5 +141,5 @@ def _any_file(name: str, url: str) -> File:
 
 def _remote_file(name: str, url: str, info: dict[str, Any]) -> File:
     etag = str(info.get("ETag") or info.get("etag") or "").strip('"')
-    stamp = str(info.get("LastModified") or info.get("mtime") or info.get("created") or "")
+    stamp = str(info.get("LastModified") or info.get("Last-Modified") or info.get("mtime") or "")
     return File(name, url, info["size"] or 0, stamp, etag and f"etag:{etag}")

@@ -1,7 +1,7 @@
 """The cluster as stages see it. Ray is imported, and started, only when there is work for it."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any, NamedTuple, Self, TypeVar
 
 from cluster.storage import Storage
@@ -55,6 +55,33 @@ class Cluster:
 
         return tasks.fan_out(tasks.Parcel(function, self.code_folders), items, in_flight)
 
+    def map_with(
+        self,
+        set_up: Callable[[], Callable[[Item], Result]],
+        items: Iterable[Item],
+        overlap: int = 1,
+        most_workers: int | None = None,
+    ) -> Iterator[Result]:
+        """As `map`, with a function that `set_up` makes once in each worker.
+
+        A worker has one core, and works on up to `overlap` items at a time, in threads.
+        """
+        cpus = self.resources().cpus
+        from cluster import actors
+
+        return actors.fan_out(self._maker(set_up), items, min(most_workers or cpus, cpus), overlap)
+
+    @contextmanager
+    def service(
+        self, set_up: Callable[[], Callable[[Item], Result]]
+    ) -> Iterator[Callable[[Item], Result]]:
+        """A function with state that all workers can call. It starts afresh if its process dies."""
+        self._connect()
+        from cluster import actors
+
+        with closing(actors.Service(self._maker(set_up))) as service:
+            yield service
+
     def run_group(
         self,
         function: Callable[[Worker], Result],
@@ -71,6 +98,11 @@ class Cluster:
 
         shape = groups.Shape.fit(workers, resources, one_machine=self.address is None)
         return groups.run(tasks.Parcel(function, self.code_folders), shape, receive, scratch)
+
+    def _maker(self, set_up: Callable[[], Result]) -> Any:
+        from cluster.tasks import Parcel
+
+        return Parcel(lambda _: set_up(), self.code_folders)
 
     def _connect(self) -> None:
         if not self._connected:

@@ -6,6 +6,7 @@ import posixpath
 import secrets
 import shutil
 import tempfile
+import urllib.request
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -16,6 +17,7 @@ from typing import IO, Any, NamedTuple
 import fsspec
 
 REMOTE_READERS = 32
+WEB_TIMEOUT_SECONDS = 120
 
 
 class Span(NamedTuple):
@@ -60,6 +62,13 @@ def open_file(url: str) -> IO[bytes]:
     return fs.open(path, "rb")
 
 
+def open_stream(url: str) -> IO[bytes]:
+    """For reading once from start to end, which a web server can do without byte ranges."""
+    if not url.startswith(("http://", "https://")):
+        return open_file(url)
+    return urllib.request.urlopen(url, timeout=WEB_TIMEOUT_SECONDS)
+
+
 def read(span: Span) -> bytes:
     if is_local(span.url):
         with open(span.url, "rb") as file:
@@ -68,7 +77,7 @@ def read(span: Span) -> bytes:
     fs, path = filesystem(span.url)
     if span.size is None:
         return fs.cat_file(path)
-    return fs.cat_file(path, span.offset, span.offset + span.size) if span.size else b""
+    return fs.cat_file(path, start=span.offset, end=span.offset + span.size) if span.size else b""
 
 
 def read_all(spans: Sequence[Span]) -> Iterator[bytes]:

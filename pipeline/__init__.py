@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from pipeline.demonstration import demo
+    from pipeline.downloader import download
     from pipeline.exporter import export
     from pipeline.planner import PlannedStep, plan
     from pipeline.results import RunResult, StepResult
-    from pipeline.runner import run
+    from pipeline.runner import reprocess, run
     from pipeline.viewer import ui
     from stages.errors import SettingsError
 
@@ -18,8 +19,10 @@ __all__ = [
     "SettingsError",
     "StepResult",
     "demo",
+    "download",
     "export",
     "plan",
+    "reprocess",
     "run",
     "ui",
 ]
@@ -31,8 +34,10 @@ _MODULES = {
     "SettingsError": "stages.errors",
     "StepResult": "pipeline.results",
     "demo": "pipeline.demonstration",
+    "download": "pipeline.downloader",
     "export": "pipeline.exporter",
     "plan": "pipeline.planner",
+    "reprocess": "pipeline.runner",
     "run": "pipeline.runner",
     "ui": "pipeline.viewer",
 }

@@ -6,7 +6,6 @@ from rich.text import Text
 
 from pipeline.display import Display
 from pipeline.results import StepResult
-from pipeline.spec import Step
 from stages.events import Progress
 
 COLOURS = {"ran": "green", "cached": "cyan", "failed": "bold red", "warning": "yellow"}
@@ -15,7 +14,7 @@ COLOURS = {"ran": "green", "cached": "cyan", "failed": "bold red", "warning": "y
 class Bars(Display):
     """The same lines in colour, above a bar for the current step."""
 
-    def __init__(self, steps: Sequence[Step]) -> None:
+    def __init__(self, steps: Sequence[str]) -> None:
         super().__init__(steps, quiet=False)
         self._bar = progress.Progress(
             progress.TextColumn("{task.description}", markup=False),
@@ -30,16 +29,16 @@ class Bars(Display):
         self._task: progress.TaskID | None = None
         self._bar.start()
 
-    def wait(self, step: Step, activity: str) -> None:
+    def wait(self, step: str, activity: str) -> None:
         super().wait(step, activity)
-        self._task = self._bar.add_task(step.name.ljust(self.width), total=None, summary=activity)
+        self._task = self._bar.add_task(step.ljust(self.width), total=None, summary=activity)
 
-    def start(self, step: Step, reason: str) -> None:
+    def start(self, step: str, reason: str) -> None:
         super().start(step, reason)
         if self._task is not None:
             self._bar.update(self._task, summary="starting")
 
-    def finish(self, step: Step, result: StepResult) -> None:
+    def finish(self, step: str, result: StepResult) -> None:
         if self._task is not None:
             self._bar.remove_task(self._task)
             self._task = None
@@ -48,7 +47,7 @@ class Bars(Display):
     def close(self) -> None:
         self._bar.stop()
 
-    def _progress(self, step: Step, progress: Progress) -> None:
+    def _progress(self, step: str, progress: Progress) -> None:
         if self._task is not None:
             done, total, summary = progress
             self._bar.update(self._task, completed=done, total=total, summary=summary)

@@ -1,6 +1,5 @@
 """A small whole pipeline on scikit-learn's handwritten digits, with nothing to download."""
 
-import csv
 import os
 import random
 import threading
@@ -12,17 +11,20 @@ from pathlib import Path
 
 from pipeline.results import RunResult
 from pipeline.runner import run
+from stages.batching import batched
 from stages.errors import SettingsError
 
 DEFAULT_FOLDER = "shardmill-demo"
 FILE_NAME = "digits.yaml"
 USUAL_PORT = 8731
+IMAGES_PER_PAGE = 60
 NAMES = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 ALT_TEXTS = ("the digit {}", "a handwritten {}", "{}, written in pen", "scan of the number {}")
 PIPELINE = """\
 name: digits
 steps:
-  web:      {stage: ingest, source: alt-text.csv, allow_hosts: [127.0.0.1]}
+  links:    {stage: crawl, source: pages}
+  web:      {stage: ingest, from: links, allow_hosts: [127.0.0.1]}
   labelled: {stage: labels, source: labelled/train}
   held_out: {stage: labels, source: labelled/test}
   model:    {stage: pretrain, method: coca, from: [web, labelled], max_steps: 300, batch_size: 128}
@@ -50,7 +52,7 @@ def _write_data(home: Path, site: str) -> None:
     from sklearn.datasets import load_digits
 
     digits, choose = load_digits(), random.Random(0).choice
-    pairs = [("url", "alt")]
+    pairs = []
     for number, (ink, digit) in enumerate(zip(digits.images, digits.target, strict=True)):
         # Of every five images: two on the web, two labelled, and one held out.
         if number % 5 < 2:
@@ -65,8 +67,10 @@ def _write_data(home: Path, site: str) -> None:
         image = Image.fromarray((255 - ink * 255 / 16).astype("uint8"))
         image.resize((32, 32), Image.Resampling.BICUBIC).save(path)
     pairs.append((f"{site}/gone.png", "a dead link, as every list has"))
-    with (home / "alt-text.csv").open("w", newline="") as file:
-        csv.writer(file).writerows(pairs)
+    (home / "pages").mkdir(exist_ok=True)
+    for number, shown in enumerate(batched(pairs, IMAGES_PER_PAGE), 1):
+        tags = "".join(f'<img src="{url}" alt="{alt}">\n' for url, alt in shown)
+        (home / f"pages/{number}.html").write_text(f"<!doctype html><title>Digits</title>\n{tags}")
 
 
 class _SilentHandler(SimpleHTTPRequestHandler):

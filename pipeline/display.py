@@ -7,7 +7,6 @@ import time
 from collections.abc import Sequence
 
 from pipeline.results import StepResult
-from pipeline.spec import Step
 from stages.events import Event, Note, Progress
 
 LINE_SECONDS = 10
@@ -23,6 +22,8 @@ def summary(result: StepResult) -> str:
     if "rejected" in metrics:
         text = f"{metrics['samples']:,} samples, {metrics['rejected']:,} rejected"
         return text + (f", {metrics['processed']:,} new" if metrics.get("processed") else "")
+    if "links" in metrics:
+        return "{links:,} links from {pages:,} pages".format_map(metrics)
     if "samples_seen" in metrics:
         return "{steps:,} steps, {samples_seen:,} samples, loss {loss:.3f}".format_map(metrics)
     shown = [name for name in metrics if name.endswith(HEADLINES)] or list(metrics)[:4]
@@ -32,24 +33,24 @@ def summary(result: StepResult) -> str:
 class Display:
     """Plain lines. It writes nothing if it is quiet."""
 
-    def __init__(self, steps: Sequence[Step], quiet: bool) -> None:
+    def __init__(self, steps: Sequence[str], quiet: bool) -> None:
         self.quiet = quiet
-        self.width = max(len(step.name) for step in steps)
+        self.width = max(map(len, steps))
         self._started = self._last_line = time.monotonic()
 
-    def wait(self, step: Step, activity: str) -> None:
+    def wait(self, step: str, activity: str) -> None:
         self._started = self._last_line = time.monotonic()
 
-    def start(self, step: Step, reason: str) -> None:
-        self._line(step, "running", f"{step.stage_name}: {reason}")
+    def start(self, step: str, reason: str) -> None:
+        self._line(step, "running", reason)
 
-    def show(self, step: Step, event: Event) -> None:
+    def show(self, step: str, event: Event) -> None:
         if isinstance(event, Note):
             self._line(step, "", event.text)
         elif isinstance(event, Progress):
             self._progress(step, event)
 
-    def finish(self, step: Step, result: StepResult) -> None:
+    def finish(self, step: str, result: StepResult) -> None:
         took = f" ({time.monotonic() - self._started:.1f} s)" if result.status == "ran" else ""
         self._line(step, result.status, summary(result) + took)
 
@@ -60,22 +61,26 @@ class Display:
     def close(self) -> None:
         pass
 
-    def _progress(self, step: Step, progress: Progress) -> None:
+    def _progress(self, step: str, progress: Progress) -> None:
         if time.monotonic() - self._last_line >= LINE_SECONDS:
-            self._line(step, f"{progress.done / progress.total:.0%}", progress.summary)
+            self._line(
+                step,
+                f"{progress.done / progress.total:.0%}" if progress.total else "",
+                progress.summary,
+            )
 
-    def _line(self, step: Step, status: str, text: str) -> None:
+    def _line(self, step: str, status: str, text: str) -> None:
         self._last_line = time.monotonic()
         if not self.quiet:
             # File names and server replies must not be able to drive the terminal.
             lines = textwrap.indent(CONTROLS.sub("?", text), " " * (self.width + 11)).lstrip()
-            self._write(step.name.ljust(self.width), status, lines)
+            self._write(step.ljust(self.width), status, lines)
 
     def _write(self, name: str, status: str, text: str) -> None:
         print(f"{name}  {status:7}  {text}", file=sys.stderr, flush=True)
 
 
-def open_display(steps: Sequence[Step], quiet: bool) -> Display:
+def open_display(steps: Sequence[str], quiet: bool) -> Display:
     if quiet or not sys.stderr.isatty():
         return Display(steps, quiet)
     from pipeline.bars import Bars

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from cluster.listing import MISSING, File
-from cluster.storage import open_file
+from cluster.storage import open_stream
 from pipeline.spec import Pipeline, Step
 from stages.batching import batched
 from stages.errors import SettingsError
@@ -37,11 +37,13 @@ def with_contents(pipeline: Pipeline, step: Step, files: Files, remember: bool) 
         with suppress(FileNotFoundError, ValueError):  # It is only a cache.
             known = json.loads(pipeline.storage.read(path))
         unhashed = [file for file in listed if not file.content]
-        if stale := [f for f in unhashed if known.get(f.name, [""])[0] != _version(f)]:
+        if stale := [
+            f for f in unhashed if not f.stamp or known.get(f.name, [""])[0] != _version(f)
+        ]:
             known |= {
                 f.name: [_version(f), h] for f, h in zip(stale, _hash_all(stale), strict=True)
             }
-            if remember:
+            if remember and any(file.stamp for file in stale):
                 current = {file.name: known[file.name] for file in unhashed}
                 pipeline.storage.write(path, json.dumps(current).encode())
         hashed[setting] = [f if f.content else File(*f[:-1], known[f.name][1]) for f in listed]
@@ -65,8 +67,8 @@ def _hash(file: File) -> str:
         return "missing"
     hasher = hashlib.sha256()
     try:
-        with open_file(file.url) as stream:
-            while chunk := stream.read(min(file.size + 1, 1 << 22)):
+        with open_stream(file.url) as stream:
+            while chunk := stream.read(SMALL_FILE if file.size < SMALL_FILE else 1 << 22):
                 hasher.update(chunk)
     except (FileNotFoundError, PermissionError):
         return "unreadable"  # The stage rejects that sample, and says why.

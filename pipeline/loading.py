@@ -6,20 +6,19 @@ from collections.abc import Mapping
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
-from pydantic import AfterValidator, Field, ValidationError
-from pydantic_core import ErrorDetails
+from pydantic import AfterValidator, Field
 
 from cluster.storage import Storage, filesystem
 from pipeline.document import Document, Keys
 from pipeline.spec import STATE_FOLDER, Pipeline, Step
+from pipeline.validation import keys_of, validate
 from stages import STAGES
 from stages.errors import SettingsError, suggest
 from stages.settings import Location, Reference, Settings, expand_variables
 from stages.stage import Stage
 
-AnySettings = TypeVar("AnySettings", bound=Settings)
 Overrides = Mapping[str, object]
 """Values by `STEP.KEY`, or by a key of the file such as `root`."""
 
@@ -44,7 +43,7 @@ def load(file: str | os.PathLike[str], overrides: Overrides | None = None) -> Pi
         raise document.error((), "a pipeline file needs `steps:`, with a step on each line below.")
     for path, value in (overrides or {}).items():
         _override(document, path, value, folder)
-    head = _validate(PipelineFile, document.data, document, (), folder)
+    head = validate(PipelineFile, document.data, document, (), folder)
     steps = {name: _step(name, fields, document, folder) for name, fields in head.steps.items()}
     root = str(head.root or folder / STATE_FOLDER)
     try:
@@ -91,9 +90,9 @@ def _tracking(written: str | None, folder: Path) -> str | None:
 def _step(name: str, fields: dict[str, Any], document: Document, folder: Path) -> Step:
     kind = _stage_class(name, fields, document, folder)
     settings = {key: value for key, value in fields.items() if key != "stage" and value is not None}
-    for key in fields.keys() - settings.keys() - {"stage", *_keys_of(kind)}:
+    for key in fields.keys() - settings.keys() - {"stage", *keys_of(kind)}:
         settings[key] = None  # An empty value means the default, but not under a wrong key.
-    return Step(name, fields["stage"], _validate(kind, settings, document, ("steps", name), folder))
+    return Step(name, fields["stage"], validate(kind, settings, document, ("steps", name), folder))
 
 
 def _stage_class(
@@ -115,47 +114,6 @@ def _stage_class(
     if not (isinstance(kind, type) and issubclass(kind, Stage) and hasattr(kind, "produces")):
         raise document.error(keys, f"{step}: {name} must subclass Stage and set `produces`.")
     return kind
-
-
-def _keys_of(kind: type[Settings]) -> list[str]:
-    return [info.alias or name for name, info in kind.model_fields.items()]
-
-
-def _validate(
-    kind: type[AnySettings], fields: object, document: Document, keys: Keys, folder: Path
-) -> AnySettings:
-    try:
-        return kind.model_validate(fields, context={"folder": str(folder)})
-    except ValidationError as error:
-        # A misspelt key also makes the right one look missing.
-        faults = sorted(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
-        path = (*keys, *faults[0]["loc"])
-        raise document.error(path, _explain(faults[0], path, kind)) from None
-
-
-def _explain(fault: ErrorDetails, path: tuple[str | int, ...], kind: type[Settings]) -> str:
-    names = [key for key in path if isinstance(key, str) and key != "[key]"]
-    names = names[1:] if len(names) > 1 else names
-    subject, key = ".".join(names), names[-1]
-    owner = f"{names[0]}: " if len(names) > 1 else ""
-    match fault["type"]:
-        case "extra_forbidden":
-            return f"{owner}there is no setting {key}. {suggest(key, _keys_of(kind))}"
-        case "missing":
-            return f"{owner}{key} is missing; add it."
-        case "value_error":
-            return f"{subject}: {fault['msg'].removeprefix('Value error, ').rstrip('.')}.".replace(
-                "?.", "?"
-            )
-        case "string_pattern_mismatch":
-            return f"{fault['input']!r} is not a name; use letters, digits, _ and -."
-    rule = (
-        fault["msg"]
-        .partition(", unable")[0]
-        .replace("dictionary", "mapping")
-        .replace("tuple", "list")
-    )
-    return f"{subject} is {str(fault['input'])[:100]}, but it {rule.partition(' ')[2]}."
 
 
 def _in_order(steps: dict[str, Step], document: Document) -> dict[str, Step]:

@@ -5,6 +5,7 @@ import posixpath
 import time
 import traceback
 from contextlib import closing
+from dataclasses import dataclass, field
 from typing import Literal
 
 from cluster.errors import Failure
@@ -40,34 +41,57 @@ def run(
     A step that fails raises nothing: see `ok` and each step's `error`. Steps that do not need it
     still run.
     """
+    return _run(load(file, overrides), until, address, quiet, retrying=None)
+
+
+def reprocess(
+    file: str | os.PathLike[str],
+    step: str,
+    *,
+    failed: bool = False,
+    overrides: Overrides | None = None,
+    address: str | None = None,
+    quiet: bool = False,
+) -> RunResult:
+    """With `failed`, asks again for a step's samples that failed in a passing way, and no others.
+
+    Later steps are left for the next `run`.
+    """
     pipeline = load(file, overrides)
+    if not failed:
+        raise SettingsError("Say what to redo: --failed retries what failed in a passing way.")
+    if pipeline.step(step).stage.produces != "dataset":
+        raise SettingsError(f"{step} has no samples to retry; name a step that makes a dataset.")
+    return _run(pipeline, step, address, quiet, retrying=step)
+
+
+def _run(
+    pipeline: Pipeline, until: str | None, address: str | None, quiet: bool, retrying: str | None
+) -> RunResult:
     steps = pipeline.until(until)
     sources = {step.name: list_sources(pipeline, step) for step in steps}
     close_abandoned_runs(pipeline)
     # Matplotlib would otherwise keep its font cache in the user's home.
     os.environ.setdefault("MPLCONFIGDIR", str(pipeline.local_state / "matplotlib"))
     with (
-        closing(open_display(steps, quiet)) as display,
+        closing(open_display([step.name for step in steps], quiet)) as display,
         Tracker(pipeline, display.warn) as tracker,
         Cluster(address, [str(pipeline.folder)]) as cluster,
     ):
-        runner = _Runner(pipeline, cluster, tracker, display)
+        runner = _Runner(pipeline, cluster, tracker, display, retrying)
         results = {step.name: runner.take(step, sources.pop(step.name)) for step in steps}
         run_id = tracker.finish(results) or runner.latest_run_id
     return RunResult(run_id, redact(pipeline.tracking_uri), results)
 
 
+@dataclass
 class _Runner:
-    def __init__(
-        self, pipeline: Pipeline, cluster: Cluster, tracker: Tracker, display: Display
-    ) -> None:
-        self.pipeline, self.cluster, self.tracker, self.display = (
-            pipeline,
-            cluster,
-            tracker,
-            display,
-        )
-        self.manifests: dict[str, Manifest] = {}
+    pipeline: Pipeline
+    cluster: Cluster
+    tracker: Tracker
+    display: Display
+    retrying: str | None
+    manifests: dict[str, Manifest] = field(default_factory=dict)
 
     @property
     def outputs(self) -> dict[str, Output]:
@@ -80,17 +104,19 @@ class _Runner:
 
     def take(self, step: Step, listed: Files) -> StepResult:
         result = self._result(step, listed)
-        self.display.finish(step, result)
+        self.display.finish(step.name, result)
         return result
 
     def _result(self, step: Step, listed: Files) -> StepResult:
         if unmet := [name for name in step.needs if name not in self.manifests]:
             return StepResult("skipped", error=f"needs {', '.join(unmet)}")
-        self.display.wait(step, "checking its inputs")
+        self.display.wait(step.name, "checking its inputs")
         files = with_contents(self.pipeline, step, listed, remember=True)
         recipe = recipe_of(step, files, self.outputs)
         slot = slot_for(self.pipeline.storage, recipe)
-        if not slot.done:
+        if not slot.done or (
+            step.name == self.retrying and slot.done.output.metrics.get("retryable")
+        ):
             return self._execute(step, files, recipe, slot)
         remember(self.pipeline, step, recipe)
         result = self._done(step, slot, slot.done, "cached")
@@ -98,16 +124,20 @@ class _Runner:
         return result
 
     def _execute(self, step: Step, files: Files, recipe: Recipe, slot: Slot) -> StepResult:
-        self.display.start(step, why_it_runs(self.pipeline, step, recipe, slot))
+        retry = step.name == self.retrying
+        why = (
+            "retrying its failures" if slot.done else why_it_runs(self.pipeline, step, recipe, slot)
+        )
+        self.display.start(step.name, f"{step.stage_name}: {why}")
         remember(self.pipeline, step, recipe)
         tracked = self.tracker.start(step, self.outputs, recipe)
 
         def log(event: Event) -> None:
-            self.display.show(step, event)
+            self.display.show(step.name, event)
             tracked.log(event)
 
         context = Context(
-            self.pipeline.storage, self.cluster, log, slot.folder, self.outputs, files
+            self.pipeline.storage, self.cluster, log, slot.folder, self.outputs, files, retry
         )
         try:
             manifest = Manifest(

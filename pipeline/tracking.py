@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from pipeline.experiment import Experiment
 
 PATIENCE_SECONDS = 60
-ROLES = {"model": "training", "scores": "evaluation", "dataset": "source"}
+ROLES = {"model": "training", "scores": "evaluation"}
 
 
 class TrackedRun:
@@ -136,10 +136,13 @@ class Tracker:
         run.send(lambda e, run_id: e.log_params(run_id, {"stage": step.stage_name} | settings))
         self._parent.send(lambda e, run_id: e.log_params(run_id, chosen))
         for _, reference in step.stage.values_of(Reference):
-            if (output := inputs[reference.step]).subsets:
+            if self._pipeline.steps[reference.step].stage.produces in ("dataset", "links"):
+                output = inputs[reference.step]
                 uri = self._pipeline.storage.url(output.files[0].path.rpartition("/")[0])
                 digest = output.digest_of(reference.part)
-                self._log_input(run, str(reference), digest, uri, ROLES[step.stage.produces])
+                self._log_input(
+                    run, str(reference), digest, uri, ROLES.get(step.stage.produces, "source")
+                )
         return run
 
     def _log_input(self, run: TrackedRun, name: str, digest: str, uri: str, role: str) -> None:

@@ -1,6 +1,7 @@
 """The work. Each stage is named here and imported only when a pipeline uses it."""
 
 STAGES = {
+    "crawl": "stages.crawl.stage:Crawl",
     "ingest": "stages.ingest.stage:Ingest",
     "labels": "stages.labels.stage:Labels",
     "pretrain": "stages.pretrain.stage:Pretrain",

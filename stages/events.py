@@ -16,7 +16,7 @@ class Artifact(NamedTuple):
 
 class Progress(NamedTuple):
     done: float
-    total: float
+    total: float | None
     summary: str
 
 

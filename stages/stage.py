@@ -16,7 +16,8 @@ from stages.settings import Location, Reference, Settings, leaves
 if TYPE_CHECKING:
     from stages.shards.dataset import Dataset
 
-Kind = Literal["dataset", "model", "scores"]
+Kind = Literal["links", "dataset", "model", "scores"]
+KINDS = {"links": "a list of links", "dataset": "a dataset", "model": "a model", "scores": "scores"}
 Leaf = TypeVar("Leaf")
 
 
@@ -31,6 +32,8 @@ class Context:
     """The outputs of the steps that the settings refer to, by step name."""
     files: Mapping[str, list[File]] = field(default_factory=dict)
     """What `Stage.source_files` listed, each with its content hash."""
+    retry_failures: bool = False
+    """Try again the samples that failed in a passing way, even if a finished run accepted that."""
     attempt: str = field(default_factory=unique_name)
 
     def path(self, name: str) -> str:
@@ -50,6 +53,8 @@ class Stage(Settings):
     """A kind of work. Its fields are its settings; import heavy libraries inside `run`."""
 
     produces: ClassVar[Kind]
+    takes: ClassVar[Mapping[str, Kind]] = {}
+    """What the step named in a setting must produce, if not a dataset."""
     revision: ClassVar[int] = 1
     """Raise it when a change to the code changes results."""
     incidental: ClassVar[frozenset[str]] = frozenset()
@@ -71,10 +76,10 @@ class Stage(Settings):
 
     def check_input(self, setting: str, reference: Reference, earlier: "Stage") -> None:
         """Refuses an earlier step that cannot serve here, before any work starts."""
-        wanted = "model" if setting in ("model", "init") else "dataset"
+        wanted = self.takes.get(setting, "dataset")
         if earlier.produces != wanted:
-            made = f"{reference.step} makes {'' if earlier.produces == 'scores' else 'a '}"
-            raise SettingsError(f"{made}{earlier.produces}; name a {wanted} step.", setting)
+            made = f"{reference.step} makes {KINDS[earlier.produces]}"
+            raise SettingsError(f"{made}; name a step that makes {KINDS[wanted]}.", setting)
 
     def split_names(self) -> list[str] | None:
         """The splits that later steps may name, or None if they are those of its input."""

@@ -9,7 +9,7 @@ from contextlib import redirect_stdout, suppress
 from dataclasses import asdict
 from json import dumps
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from cyclopts import App, Parameter
 
@@ -26,6 +26,7 @@ Set = Annotated[
     list[str] | None, Parameter(help="Override a setting, as STEP.KEY=VALUE. Repeatable.")
 ]
 Until = Annotated[str | None, Parameter(help="Only this step and those that it needs.")]
+Address = Annotated[str | None, Parameter(help="A Ray cluster to use, not a private one.")]
 File = Annotated[Path, Parameter(help="The pipeline file.")]
 
 
@@ -89,9 +90,7 @@ def run(
     *,
     set: Set = None,
     until: Until = None,
-    address: Annotated[
-        str | None, Parameter(help="A Ray cluster to use, not a private one.")
-    ] = None,
+    address: Address = None,
     json: Json = False,
 ) -> int:
     """Run what is out of date."""
@@ -100,6 +99,45 @@ def run(
     if not json and any(step.status == "ran" for step in result.steps.values()):
         print(f"See it in MLflow: {_own_command()} ui {shlex.quote(str(file))}", file=sys.stderr)
     return _conclude(result, json)
+
+
+@app.command
+def reprocess(
+    file: File,
+    step: Annotated[str, Parameter(help="A step that makes a dataset.")],
+    /,
+    *,
+    failed: Annotated[
+        bool, Parameter(help="Only the samples that failed in a passing way.")
+    ] = False,
+    set: Set = None,
+    address: Address = None,
+    json: Json = False,
+) -> int:
+    """Ask again for a step's failed samples."""
+    with redirect_stdout(sys.stderr):
+        result = pipeline.reprocess(
+            file, step, failed=failed, overrides=_overrides(set), address=address
+        )
+    return _conclude(result, json)
+
+
+@app.command
+def download(
+    *flags: Annotated[str, Parameter(allow_leading_hyphen=True, help="As img2dataset takes them.")],
+    json: Json = False,
+) -> None:
+    """Download a list of URLs with img2dataset's flags and output layout.
+
+    For example: --url_list urls.csv --caption_col text --output_format webdataset. Beside
+    img2dataset's flags there are --allow_hosts, --per_host, --robots_txt and --max_bytes.
+    """
+    from pipeline.cli.fire_flags import parse_flags
+    from stages.download.options import LISTS, DownloadOptions
+
+    given: dict[str, Any] = parse_flags(flags, list(DownloadOptions.model_fields), LISTS)
+    result = pipeline.download(given.pop("url_list", None), **given)
+    print(dumps(vars(result)) if json else f"{result}\nWritten to {result.output}")
 
 
 @app.command

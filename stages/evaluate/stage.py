@@ -1,6 +1,7 @@
 """The `evaluate` stage."""
 
 import posixpath
+from collections.abc import Mapping
 from typing import Annotated, ClassVar
 
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag
@@ -34,6 +35,7 @@ class Evaluate(Stage):
     """Scores a model on a dataset, and logs pictures of its answers."""
 
     produces: ClassVar[Kind] = "scores"
+    takes: ClassVar[Mapping[str, Kind]] = {"model": "model"}
 
     model: Model
     """A `pretrain` step, or an exported folder written with a slash, as in `./model`."""

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from stages.images.decode import Size, decode
+from stages.images.decode import Filters, Size, decode
 
 
 def canvas_side(image_size: int) -> int:
@@ -13,7 +13,7 @@ def canvas_side(image_size: int) -> int:
 def to_canvas(data: bytes, image_size: int) -> NDArray[np.uint8]:
     """The image's central square, as side x side x RGBX."""
     side = canvas_side(image_size)
-    return decode(data, lambda _: Size(side, side), "catmull_rom").pixels
+    return decode(data, lambda _: Size(side, side), Filters("catmull_rom", "catmull_rom")).pixels
 
 
 def central_view(data: bytes, image_size: int) -> NDArray[np.uint8]:

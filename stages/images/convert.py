@@ -1,18 +1,21 @@
 """From a source file to the image that is stored: upright, RGB, resized and without tags."""
 
+import io
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import simplejpeg
+from PIL import Image
 
 from stages.errors import Rejected
 from stages.images import jpeg
-from stages.images.decode import Pixels, Size, decode
+from stages.images.blur import blur, parse_boxes
+from stages.images.decode import Filters, Pixels, Size, decode
 from stages.images.settings import PixelSettings
 
 DEFAULT_QUALITY = 95
-LONGEST_JPEG_SIDE = 65_500
+LONGEST_SIDE = {"jpg": 65_500, "png": 65_500, "webp": 16_383}
 
 
 class Converted(NamedTuple):
@@ -21,18 +24,38 @@ class Converted(NamedTuple):
     original: Size
 
 
-def convert(data: bytes, settings: PixelSettings) -> Converted:
-    pixels, original, plain_jpeg = decode(data, partial(_target_size, settings))
+def convert(
+    data: bytes, settings: PixelSettings, boxes: object = None, keep_tags: bool = False
+) -> Converted:
+    """Blurs the `boxes`. With `keep_tags`, a file that needs no other change keeps them too."""
+    hidden = parse_boxes(boxes) if boxes else []
+    filters = Filters(settings.shrink_filter, settings.enlarge_filter)
+    pixels, original, faithful_format = decode(data, partial(_target_size, settings), filters)
+    if hidden:
+        pixels = blur(pixels, hidden, original)
     if settings.resize_mode == "border" and _scale(settings, original) is not None:
         pixels = _pad(pixels, settings.image_size)
     size = Size(pixels.shape[1], pixels.shape[0])
-    unchanged = plain_jpeg and size == original and settings.encode_quality is None
-    if not (unchanged and jpeg.holds_only_the_picture(data)):
-        quality = settings.encode_quality or DEFAULT_QUALITY
+    if faithful_format == settings.encode_format and size == original and not hidden:
+        bare = (
+            faithful_format == "jpg"
+            and not settings.encode_quality
+            and jpeg.holds_only_the_picture(data)
+        )
+        if bare or keep_tags:
+            return Converted(data, size, original)
+    return Converted(_encode(pixels, settings), size, original)
+
+
+def _encode(pixels: Pixels, settings: PixelSettings) -> bytes:
+    quality = settings.encode_quality or DEFAULT_QUALITY
+    if settings.encode_format == "jpg":
         # Halving the colour resolution shows in thumbnails, and saves little there.
-        colour = "444" if max(size) <= 128 else "420"
-        data = simplejpeg.encode_jpeg(pixels, quality, "RGBX", colour, fastdct=False)
-    return Converted(data, size, original)
+        colour = "444" if max(pixels.shape) <= 128 else "420"
+        return simplejpeg.encode_jpeg(pixels, quality, "RGBX", colour, fastdct=False)
+    buffer = io.BytesIO()
+    Image.fromarray(pixels[..., :3]).save(buffer, settings.encode_format, quality=quality)
+    return buffer.getvalue()
 
 
 def _scale(settings: PixelSettings, original: Size) -> float | None:
@@ -55,7 +78,7 @@ def _target_size(settings: PixelSettings, original: Size) -> Size:
     else:
         target = Size(*(max(1, round(side * scale)) for side in original))
     largest = max(original.width * original.height, target.width * target.height)
-    if largest > settings.max_pixels or max(target) > LONGEST_JPEG_SIDE:
+    if largest > settings.max_pixels or max(target) > LONGEST_SIDE[settings.encode_format]:
         raise Rejected("too_many_pixels", f"{original.width} x {original.height}")
     return target
 

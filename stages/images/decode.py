@@ -2,7 +2,6 @@
 
 import io
 import math
-import warnings
 from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
@@ -19,7 +18,7 @@ from cykooz_resizer import (
     Resizer,
 )
 from numpy.typing import NDArray
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from stages.errors import Rejected
 from stages.images import jpeg
@@ -49,11 +48,19 @@ class Decoded(NamedTuple):
     pixels: Pixels
     original: Size
     """Upright."""
-    plain_jpeg: bool
-    """The file is a sound colour JPEG of the same size as the pixels."""
+    faithful_format: str
+    """The file's format if, read by any program, it gives just these RGB pixels. Else empty."""
 
 
-def decode(data: bytes, size_for: Callable[[Size], Size], smooth: str = "lanczos3") -> Decoded:
+class Filters(NamedTuple):
+    shrink: str = "lanczos3"
+    enlarge: str = "lanczos3"
+
+
+LANCZOS = Filters()
+
+
+def decode(data: bytes, size_for: Callable[[Size], Size], smooth: Filters = LANCZOS) -> Decoded:
     """Resizes to `size_for(original)`, cropping the centre if that is a square.
 
     `size_for` is called before any pixel is decoded, and may raise Rejected. It must treat
@@ -64,12 +71,15 @@ def decode(data: bytes, size_for: Callable[[Size], Size], smooth: str = "lanczos
             return _decode_jpeg(data, size_for, smooth)
         except (ValueError, KeyError):
             pass  # Pillow reads CMYK and tolerates small flaws, but still refuses a cut-off file.
-    pixels = _decode_with_pillow(data, size_for)
+    pixels, faithful = _decode_with_pillow(data, size_for)
     original = Size(pixels.shape[1], pixels.shape[0])
-    return Decoded(_resize(pixels, original, size_for(original), smooth), original, False)
+    target = size_for(original)
+    return Decoded(
+        _resize(pixels, original, target, smooth), original, faithful * (target == original)
+    )
 
 
-def _decode_jpeg(data: bytes, size_for: Callable[[Size], Size], smooth: str) -> Decoded:
+def _decode_jpeg(data: bytes, size_for: Callable[[Size], Size], smooth: Filters) -> Decoded:
     height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
     if colours not in ("YCbCr", "Gray"):
         raise ValueError(colours)
@@ -81,22 +91,21 @@ def _decode_jpeg(data: bytes, size_for: Callable[[Size], Size], smooth: str) -> 
     least = {"min_width": math.ceil(width / factor), "min_height": math.ceil(height / factor)}
     pixels = simplejpeg.decode_jpeg(data, "RGBX", strict=True, **least)
     pixels = _resize(pixels, (width / factor, height / factor), target, smooth)
-    plain = colours == "YCbCr" and target == original
+    faithful = colours == "YCbCr" and target == original
     if turn := _TO_UPRIGHT.get(orientation := jpeg.orientation(data)):
         pixels = np.ascontiguousarray(turn(pixels))
         original = Size(height, width) if orientation >= 5 else original
-    return Decoded(pixels, original, plain)
+    return Decoded(pixels, original, "jpg" if faithful and not turn else "")
 
 
-def _decode_with_pillow(data: bytes, size_for: Callable[[Size], Size]) -> Pixels:
+def _decode_with_pillow(data: bytes, size_for: Callable[[Size], Size]) -> tuple[Pixels, str]:
     _register_heif()
     try:
-        with warnings.catch_warnings(action="ignore"):
-            image = Image.open(io.BytesIO(data), formats=FORMATS)
-            size_for(Size(*image.size))
-            image.load()
-            ImageOps.exif_transpose(image, in_place=True)
-            flat = _flatten(image)
+        image = Image.open(io.BytesIO(data), formats=FORMATS)
+        size_for(Size(*image.size))
+        image.load()
+        upright = image.getexif().get(ExifTags.Base.Orientation, 1) == 1
+        flat = _flatten(image if upright else ImageOps.exif_transpose(image))
     except Rejected:
         raise
     except UnidentifiedImageError:
@@ -106,7 +115,10 @@ def _decode_with_pillow(data: bytes, size_for: Callable[[Size], Size]) -> Pixels
     except Exception as error:  # Each decoder fails in its own way.
         cut_off = "truncated" in str(error).lower()
         raise Rejected("truncated" if cut_off else "undecodable", error) from None
-    return np.frombuffer(flat.tobytes("raw", "RGBX"), np.uint8).reshape(flat.height, flat.width, 4)
+    pixels = np.frombuffer(flat.tobytes("raw", "RGBX"), np.uint8).reshape(
+        flat.height, flat.width, 4
+    )
+    return pixels, str(image.format).lower() if flat is image else ""
 
 
 def _flatten(image: Image.Image) -> Image.Image:
@@ -122,7 +134,7 @@ def _flatten(image: Image.Image) -> Image.Image:
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def _resize(pixels: Pixels, extent: tuple[float, float], target: Size, smooth: str) -> Pixels:
+def _resize(pixels: Pixels, extent: tuple[float, float], target: Size, smooth: Filters) -> Pixels:
     """`extent` is the picture's exact size, which a scaled decode has rounded up."""
     height, width, _ = pixels.shape
     if target == (width, height):
@@ -133,7 +145,11 @@ def _resize(pixels: Pixels, extent: tuple[float, float], target: Size, smooth: s
     box = CropBox(
         (extent[0] - crop_width) / 2, (extent[1] - crop_height) / 2, crop_width, crop_height
     )
-    options = ResizeOptions(ResizeAlg.convolution(FilterType[smooth]), False, box)
+    name = smooth.enlarge if target.width > crop_width else smooth.shrink
+    algorithm = (
+        ResizeAlg.nearest() if name == "nearest" else ResizeAlg.convolution(FilterType[name])
+    )
+    options = ResizeOptions(algorithm, False, box)
     resized = ImageData(*target, PixelType.U8x4)
     Resizer().resize(ImageData(width, height, PixelType.U8x4, pixels.tobytes()), resized, options)
     return np.frombuffer(resized.get_buffer(), np.uint8).reshape(target.height, target.width, 4)

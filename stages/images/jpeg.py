@@ -1,6 +1,7 @@
 """What a JPEG's header says, read without decoding it."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 
 from PIL import ExifTags, Image
 
@@ -11,15 +12,19 @@ EXIF_SEGMENT = 0xE1
 PICTURE_SEGMENTS = {0xC0, 0xC1, 0xC2, 0xC4, 0xDB, 0xDD, START_OF_SCAN, 0xE0}
 
 
-def orientation(data: bytes) -> int:
+def exif(data: bytes) -> Image.Exif | None:
     for marker, start, end in _segments(data):
         if marker == EXIF_SEGMENT and data.startswith(b"Exif\0\0", start):
-            exif = Image.Exif()
-            try:
-                exif.load(data[start:end])
-                return int(exif.get(ExifTags.Base.Orientation, 1))
-            except Exception:  # Damaged tags fail in many ways, and the picture is still good.
-                return 1
+            tags = Image.Exif()
+            with suppress(Exception):  # Damaged tags fail in many ways; the picture is still good.
+                tags.load(data[start:end])
+                return tags
+    return None
+
+
+def orientation(data: bytes) -> int:
+    with suppress(Exception):
+        return int((exif(data) or {}).get(ExifTags.Base.Orientation, 1))
     return 1
 
 

@@ -3,15 +3,16 @@
 import json
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated, ClassVar
+from typing import TYPE_CHECKING, ClassVar, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field, model_validator
 
 from cluster.listing import File
 from stages.errors import SettingsError
-from stages.fetch.settings import FetchSettings
-from stages.images.settings import PixelSettings
-from stages.settings import Location, as_list
+from stages.fetch.settings import PACE, FetchSettings, Words
+from stages.hashing import digest
+from stages.images.settings import PixelSettings, SizeLimits
+from stages.settings import Location, Reference
 from stages.shards.splits import DEFAULT_SPLITS, Splits, split_of
 from stages.sources.entry import Wanted
 from stages.stage import Kind, Stage, files_at
@@ -20,21 +21,27 @@ if TYPE_CHECKING:
     from stages.shards.index import Row
     from stages.sources.source import Source
 
-Names = Annotated[tuple[str, ...], BeforeValidator(as_list)]
 
-
-class ImageStage(FetchSettings, PixelSettings, Stage):
+class ImageStage(PixelSettings, SizeLimits, FetchSettings, Stage):
     produces: ClassVar[Kind] = "dataset"
-    incidental = frozenset({"shard_size"})
+    incidental = PACE | {"shard_size"}
 
     source: Location | None = None
     """A file, folder, glob, brace pattern or fsspec URL."""
+    from_: Reference | None = Field(None, alias="from")
+    """An earlier step."""
     images: Location | None = None
     """The folder that a table's or COCO file's paths start from. By default it is looked for."""
     image_column: str | None = None
     """The column of paths or URLs. By default it is looked for."""
-    keep_columns: Names = ()
+    keep_columns: Words = ()
     """Other columns, or fields of a sample's JSON file, to carry along."""
+    version_column: str | None = None
+    """A column, such as a date or an ETag, whose change makes an image be fetched again."""
+    hash_column: str | None = None
+    """A column with each file's MD5, SHA-1, SHA-256 or SHA-512. A file that differs is rejected."""
+    blur_column: str | None = None
+    """A column of boxes to blur, each `[x0, y0, x1, y1]` as fractions of the upright image."""
     splits: Splits | None = None
     """The share of each split. By default train 0.8, val 0.1 and test 0.1."""
     split_by: str | None = None
@@ -43,6 +50,12 @@ class ImageStage(FetchSettings, PixelSettings, Stage):
     """The step fails if a larger share of its inputs is rejected."""
     shard_size: int = Field(10_000, ge=1, le=1_000_000)
     """The most samples in one tar. Small jobs get smaller ones, to keep every core busy."""
+
+    @model_validator(mode="after")
+    def _has_one_origin(self) -> Self:
+        if (self.source is None) == (self.from_ is None):
+            raise ValueError("give either source or from")
+        return self
 
     @abstractmethod
     def wanted(self) -> Wanted: ...
@@ -67,7 +80,20 @@ class ImageStage(FetchSettings, PixelSettings, Stage):
         return list(self.splits or DEFAULT_SPLITS)
 
     def kept_columns(self) -> Sequence[str]:
-        return list(dict.fromkeys([*self.keep_columns, *filter(None, [self.split_by])]))
+        used = (self.split_by, self.version_column, self.hash_column, self.blur_column)
+        return list(dict.fromkeys([*self.keep_columns, *filter(None, used)]))
+
+    def with_version(self, row: "Row") -> "Row":
+        """Extends the row's content by the cells that decide what is stored for it."""
+        deciding = ("version_column", "hash_column", "blur_column")
+        cells = {key: column_of(row, name, key) for key in deciding if (name := getattr(self, key))}
+        cells = {key: cell for key, cell in cells.items() if cell or key == "hash_column"}
+        return row._replace(content=f"{row.content}+{digest(cells)}") if cells else row
+
+    def within_limits(self, row: "Row") -> "Row":
+        reason = "" if row.reason else self.fault(row.original_width, row.original_height)
+        size = f"{row.original_width} x {row.original_height}"
+        return row._replace(reason=reason, detail=size) if reason else row
 
     def with_split(self, row: "Row") -> "Row":
         group = row.key

@@ -1,15 +1,15 @@
 """Builds a dataset from a source's entries, processing only the images that are new."""
 
-import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 
 from stages.batching import batched
-from stages.events import Artifact, Progress
-from stages.fetch.settings import FetchSettings
+from stages.events import Artifact
+from stages.fetch.settings import PACE, FetchSettings
 from stages.hashing import digest, digest_of_text
 from stages.images.settings import PixelSettings
 from stages.images.sheet import SHEET_SAMPLES, contact_sheet
+from stages.ingest.backlog import Backlog
 from stages.ingest.base import ImageStage
 from stages.ingest.shard import Input, ShardWriter
 from stages.output import Output
@@ -22,8 +22,6 @@ from stages.sources.entry import Entry
 from stages.stage import Context
 
 PIXEL_REVISION = 1  # Raise it when a change to the code changes stored images.
-SHARDS_PER_CORE = 4
-SMALLEST_SHARD = 100
 
 Describe = Callable[[Row, list[str]], Row]
 """Fills in a row's text from the captions or labels that its source gave, or rejects it."""
@@ -34,33 +32,29 @@ def build_dataset(
 ) -> Output:
     pixels, fetching = PixelSettings.taken_from(stage), FetchSettings.taken_from(stage)
     pool = Pool(context.storage, f"images/{digest([PIXEL_REVISION, pixels.chosen()])[:16]}")
-    policy = digest(fetching.chosen())[:8]
-    with Spill() as listed, Spill() as rows, Spill() as lookup, Spill() as missing:
-        known = Known(pool, lookup, policy)
+    policy = digest({key: value for key, value in fetching.chosen().items() if key not in PACE})[:8]
+    with Spill() as listed, Spill() as rows, Spill() as lookup, Spill() as waiting:
+        known = Known(pool, lookup, policy, context.retry_failures)
         earlier_tars = set(known.tars)
         listed.extend((digest_of_text(entry.source), entry) for entry in entries)
-        new = 0
-        for batch in batched(_merge(listed, describe), 10_000):
-            described = [(stage.with_split(row), place) for row, place in batch]
-            completed = [row if row.reason else known.complete(row) for row, _ in described]
-            pairs = list(zip(described, completed, strict=True))
-            rows.extend((row.key, (bool(done), *(done or row))) for (row, _), done in pairs)
-            missing.extend((row.key, (*place, *row)) for (row, place), done in pairs if not done)
-            new += completed.count(None)
+        backlog = Backlog(waiting)
+        for inputs in batched(_merge(listed, stage, describe), 10_000):
+            done = [item.row if item.row.reason else known.complete(item.row) for item in inputs]
+            pairs = list(zip(inputs, done, strict=True))
+            rows.extend((item.row.key, (bool(row), *(row or item.row))) for item, row in pairs)
+            backlog.extend([item for item, row in pairs if not row])
 
-        built = 0
-        if new:
-            writer = ShardWriter(pool, pixels, fetching, policy)
-            built = _write_shards(context, writer, known, missing, new, stage.shard_size)
-        splits = stage.split_names() or []
+        writer = ShardWriter(pool, pixels, policy, stage.hash_column, stage.blur_column)
+        built = backlog.process(context, writer, fetching, known, stage.shard_size)
+        finished = map(stage.within_limits, _finished(rows, known))
         output = write_dataset(
-            context, _finished(rows, known), known.tars, splits, stage.max_rejected
+            context, finished, known.tars, stage.split_names() or [], stage.max_rejected
         )
         known.settle()
 
     log_samples(context, output)
     reused = sum(tar.path in earlier_tars for tar in output.tars)
-    return output.with_metrics(processed=new, shards_built=built, shards_reused=reused)
+    return output.with_metrics(processed=backlog.count, shards_built=built, shards_reused=reused)
 
 
 def log_samples(context: Context, output: Output) -> None:
@@ -70,7 +64,7 @@ def log_samples(context: Context, output: Output) -> None:
     context.log(Artifact("samples.png", sheet))
 
 
-def _merge(listed: Spill, describe: Describe) -> Iterator[tuple[Row, tuple[str, int, int | None]]]:
+def _merge(listed: Spill, stage: ImageStage, describe: Describe) -> Iterator[Input]:
     """One row for each image, in key order, with where to read the image."""
     for key, group in listed.groups():
         entries = list(map(Entry._make, group))
@@ -79,28 +73,10 @@ def _merge(listed: Spill, describe: Describe) -> Iterator[tuple[Row, tuple[str, 
         if first.reason:
             row = row._replace(reason=first.reason, detail=first.detail)
         else:
-            row = describe(row, [text for entry in entries for text in entry.texts])
-        yield row, (first.url, first.offset, first.size)
-
-
-def _write_shards(
-    context: Context, writer: ShardWriter, known: Known, missing: Spill, count: int, largest: int
-) -> int:
-    even = math.ceil(count / (SHARDS_PER_CORE * context.cluster.resources().cpus))
-    size = min(largest, max(even, SMALLEST_SHARD))
-    inputs = (Input(Row._make(value[3:]), *value[:3]) for _, (value,) in missing.groups())
-    shards = (_named(known, batch) for batch in batched(inputs, size))
-    done = built = 0
-    context.log(Progress(0, count, f"0 of {count:,} new images"))
-    for receipt in context.cluster.map(writer, shards):
-        known.add(receipt)
-        done, built = done + receipt.inputs, built + 1
-        context.log(Progress(done, count, f"{done:,} of {count:,} new images"))
-    return built
-
-
-def _named(known: Known, inputs: Sequence[Input]) -> tuple[str, Sequence[Input]]:
-    return known.name_for([item.row for item in inputs]), inputs
+            row = describe(
+                stage.with_version(row), [text for entry in entries for text in entry.texts]
+            )
+        yield Input(stage.with_split(row), first.url, first.offset, first.size)
 
 
 def _finished(rows: Spill, known: Known) -> Iterator[Row]:

@@ -1,20 +1,26 @@
 """The work of one task: read a batch of inputs, convert them, and write them as a shard."""
 
 import hashlib
+import json
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from cluster.storage import REMOTE_READERS, Span, is_local, read
 from stages.batching import batched
 from stages.errors import Rejected
-from stages.fetch.settings import FetchSettings
 from stages.images.convert import convert
 from stages.images.settings import PixelSettings
+from stages.images.verify import verify_hash
 from stages.shards.index import Row
 from stages.shards.pool import Pool, Receipt
 from stages.sources.files import is_web_address
+
+if TYPE_CHECKING:
+    from stages.fetch.fetcher import Fetcher
+
+Sample = tuple[Row, bytes | None]
 
 
 class Input(NamedTuple):
@@ -28,37 +34,49 @@ class Input(NamedTuple):
 class ShardWriter:
     pool: Pool
     pixels: PixelSettings
-    fetching: FetchSettings
     policy: str
+    hash_column: str | None
+    blur_column: str | None
 
-    def __call__(self, shard: tuple[str, Sequence[Input]]) -> Receipt:
+    def __call__(
+        self, shard: tuple[str, Sequence[Input]], fetcher: "Fetcher | None" = None
+    ) -> Receipt:
         name, inputs = shard
-        return self.pool.write_shard(name, (self._sample(*pair) for pair in self._load(inputs)))
+        return self.pool.write_shard(name, self._samples(inputs, fetcher))
 
-    def _load(self, inputs: Sequence[Input]) -> Iterator[tuple[Row, bytes | Rejected]]:
-        """Each input's bytes, in any order."""
-        yield from ((item.row, _read(item)) for item in inputs if is_local(item.url))
+    def _samples(self, inputs: Sequence[Input], fetcher: "Fetcher | None") -> Iterator[Sample]:
+        """In any order."""
+        yield from (self._sample(item.row, _read(item)) for item in inputs if is_local(item.url))
         stored = [
             item for item in inputs if not is_local(item.url) and not is_web_address(item.url)
         ]
         with ThreadPoolExecutor(REMOTE_READERS) as threads:
             for batch in batched(stored, 4 * REMOTE_READERS):
-                yield from zip([item.row for item in batch], threads.map(_read, batch), strict=True)
-        if linked := [item for item in inputs if is_web_address(item.url)]:
-            from stages.fetch.fetcher import fetch_all
+                yield from map(
+                    self._sample, [item.row for item in batch], threads.map(_read, batch)
+                )
+        linked = [item for item in inputs if is_web_address(item.url)]
 
-            for index, result in fetch_all([item.url for item in linked], self.fetching):
-                row = linked[index].row
-                yield row if isinstance(result, bytes) else row._replace(policy=self.policy), result
+        def fetched(index: int, data: bytes | Rejected) -> Sample:
+            row = linked[index].row
+            return self._sample(
+                row if isinstance(data, bytes) else row._replace(policy=self.policy), data
+            )
 
-    def _sample(self, row: Row, data: bytes | Rejected) -> tuple[Row, bytes | None]:
+        if fetcher:
+            yield from fetcher.fetch([item.url for item in linked], fetched)
+
+    def _sample(self, row: Row, data: bytes | Rejected) -> Sample:
         try:
             if isinstance(data, Rejected):
                 raise data
             original_sha256 = hashlib.sha256(data).hexdigest()
-            if row.content.startswith("sha256:") and row.content != f"sha256:{original_sha256}":
+            if row.content.startswith("sha256:") and original_sha256 not in row.content:
                 raise Rejected("changed_while_reading", passing=True)
-            image, size, original = convert(data, self.pixels)
+            cells = json.loads(row.columns) if self.hash_column or self.blur_column else {}
+            if self.hash_column:
+                verify_hash(data, cells[self.hash_column])
+            image, size, original = convert(data, self.pixels, cells.get(self.blur_column))
         except Rejected as fault:
             return row._replace(
                 reason=fault.reason, detail=fault.detail, passing=fault.passing
@@ -70,7 +88,7 @@ class ShardWriter:
             height=size.height,
             original_width=original.width,
             original_height=original.height,
-            format="jpg",
+            format=self.pixels.encode_format,
         )
         return row, image
 

@@ -1,15 +1,18 @@
 """The `ingest` stage."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
-from stages.ingest.base import ImageStage, Names
+from pydantic import Field
+
+from stages.fetch.settings import Words
+from stages.ingest.base import ImageStage
 from stages.ingest.captions import normalise
 from stages.output import Output
-from stages.settings import Location
+from stages.settings import Location, Reference
 from stages.sources.entry import Wanted
-from stages.stage import Context
+from stages.stage import Context, Kind
 
 if TYPE_CHECKING:
     from stages.shards.index import Row
@@ -18,12 +21,15 @@ if TYPE_CHECKING:
 class Ingest(ImageStage):
     """Stores images with their captions, from tables, folders, COCO files or existing shards."""
 
+    takes: ClassVar[Mapping[str, Kind]] = {"from": "links"}
     gives_labels = False
 
-    source: Location
+    source: Location | None = None
     """A table of paths or URLs, a folder with a .txt file beside each image, COCO caption JSON,
     or WebDataset shards. A file, folder, glob, brace pattern or fsspec URL."""
-    caption_column: Names = ()
+    from_: Reference | None = Field(None, alias="from")
+    """In place of `source`: a `crawl` step."""
+    caption_column: Words = ()
     """The column or columns of captions. By default they are looked for."""
 
     def wanted(self) -> Wanted:
@@ -33,9 +39,14 @@ class Ingest(ImageStage):
     def run(self, context: Context) -> Output:
         from stages.ingest.build import build_dataset
 
-        source = self.open_source(context.files["source"])
-        describe = partial(_with_captions, required=source.has_texts())
-        return build_dataset(context, self, source.entries(context), describe)
+        if self.from_:
+            from stages.crawl.table import entries_of
+
+            entries, captioned = entries_of(context.storage, context.inputs[self.from_.step]), True
+        else:
+            source = self.open_source(context.files["source"])
+            entries, captioned = source.entries(context), source.has_texts()
+        return build_dataset(context, self, entries, partial(_with_captions, required=captioned))
 
 
 def _with_captions(row: "Row", texts: Sequence[str], required: bool) -> "Row":

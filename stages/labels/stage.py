@@ -9,7 +9,8 @@ from pydantic import Field, model_validator
 from cluster.listing import File
 from stages.errors import SettingsError
 from stages.events import Note
-from stages.ingest.base import ImageStage, Names, column_of
+from stages.fetch.settings import Words
+from stages.ingest.base import ImageStage, column_of
 from stages.labels.labeller import Labeller
 from stages.labels.names import commas_separate, is_id
 from stages.labels.prompts import DEFAULT_PROMPTS, Prompts
@@ -32,7 +33,7 @@ class Labels(ImageStage):
     JSON, or a table of images and labels."""
     from_: Reference | None = Field(None, alias="from")
     """In place of `source`: an earlier step, whose images and splits are reused."""
-    label_column: Names = ()
+    label_column: Words = ()
     """The column or columns of labels. By default they are looked for."""
     label_separator: str | None = None
     """The characters between a cell's labels. By default `;`, `|` and, unless they look like
@@ -43,9 +44,7 @@ class Labels(ImageStage):
     """Each sample's caption is one of these, with its names in place of `{}`."""
 
     @model_validator(mode="after")
-    def _has_one_origin(self) -> Self:
-        if (self.source is None) == (self.from_ is None):
-            raise ValueError("give either source or from")
+    def _names_its_column(self) -> Self:
         if self.from_ and not self.label_column:
             raise ValueError("with from, name the column of labels with label_column")
         return self
@@ -99,7 +98,7 @@ class Labels(ImageStage):
         cells = {cell for row in islice(dataset.rows(), SURVEYED_SAMPLES) for cell in cells_of(row)}
         describe = self._labeller(context, cells, in_table=True)
         bare = (row._replace(captions=(), original_captions=()) for row in dataset.rows())
-        rows: Iterator[Row] = (describe(row, cells_of(row)) for row in bare)
+        rows: Iterator[Row] = (self.within_limits(describe(row, cells_of(row))) for row in bare)
         if not self._inherits_splits:
             rows = map(self.with_split, rows)
         splits = self.split_names() or filter(None, dataset.output.subsets)

@@ -57,14 +57,14 @@ class Pool:
 class Known:
     """Looks up what a pool holds, by key and content."""
 
-    def __init__(self, pool: Pool, spill: Spill, policy: str) -> None:
+    def __init__(self, pool: Pool, spill: Spill, policy: str, retry_passing: bool) -> None:
         self.pool, self._spill, self._policy = pool, spill, policy
         self.tars: dict[str, Stored] = {}
         self._unsettled: list[str] = []
         storage = pool.storage
         receipts = [parse(Receipt, data) for data in self._read(storage.records(pool.folder))]
         self._generation = len(receipts)
-        settlements = self._read(storage.records(f"{pool.folder}/settled"))
+        settlements = self._read([] if retry_passing else storage.records(f"{pool.folder}/settled"))
         settled = {tar for data in settlements for tar in parse(Settlement, data).tars}
         damaged = set(storage.damaged([file for r in receipts for file in (r.tar, r.index)]))
         for receipt in receipts:

@@ -16,8 +16,9 @@ class Spill:
         self._database = sqlite3.connect("", isolation_level=None)
         self._database.executescript(
             "pragma journal_mode = off; pragma cache_size = -32768;"
-            "create table rows (key text, value blob); create index by_key on rows (key);"
+            "create table rows (key text, value blob);"
         )
+        self._indexed = False
 
     def __enter__(self) -> Self:
         return self
@@ -33,6 +34,9 @@ class Spill:
 
     def get(self, key: str) -> list[tuple[Any, ...]]:
         """The values under a key, oldest first."""
+        if not self._indexed:  # Not sooner: sorting once beats inserting keys in random order.
+            self._database.execute("create index by_key on rows (key)")
+            self._indexed = True
         found = self._database.execute("select value from rows where key = ? order by rowid", [key])
         return [marshal.loads(value) for (value,) in found]
 

@@ -38,10 +38,12 @@ class _Tally:
 class _Rejections:
     def __init__(self) -> None:
         self.counts: Counter[str] = Counter()
+        self.passing = 0
         self.examples: defaultdict[str, list[dict[str, str]]] = defaultdict(list)
 
     def add(self, row: Row) -> None:
         self.counts[row.reason] += 1
+        self.passing += row.passing
         if self.counts[row.reason] <= EXAMPLES_PER_REASON:
             self.examples[row.reason].append({"source": row.source[:200], "detail": row.detail})
 
@@ -91,9 +93,13 @@ def write_dataset(
             f"{rejections.main_reasons()}\nMend the cause and run again, or raise max_rejected."
         )
     if rejected:
-        context.log(Note(f"{summary}:{rejections.main_reasons()}"))
+        advice = f"\n{rejections.passing:,} may work another time: `reprocess --failed` tries them."
+        context.log(
+            Note(f"{summary}:{rejections.main_reasons()}{advice * bool(rejections.passing)}")
+        )
     subsets = {"": whole.subset()} | {name: tally.subset() for name, tally in by_split.items()}
     metrics: dict[str, int | float] = {"samples": samples, "rejected": rejected}
+    metrics["retryable"] = rejections.passing
     metrics |= {f"rejected/{reason}": count for reason, count in rejections.counts.most_common()}
     metrics |= {f"split/{name}": sum(tally.counts) for name, tally in by_split.items()}
     return Output(

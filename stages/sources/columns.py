@@ -1,7 +1,7 @@
 """Finds the columns of a table that hold the image and its text."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -9,7 +9,7 @@ from cluster.listing import File
 from stages.errors import SettingsError
 from stages.sources.entry import Wanted
 from stages.sources.files import IMAGE_SUFFIXES, is_web_address, suffix
-from stages.sources.tables import Table, open_table, plain_name
+from stages.sources.tables import Table, TableRow, open_table, plain_name
 
 IMAGE_NAMES = ("imageurl", "imgurl", "imagepath", "image", "img", "filepath", "filename", "path")
 VAGUE_IMAGE_NAMES = ("url", "file", "src", "link")
@@ -36,7 +36,7 @@ class ImageTable:
 
     @classmethod
     def open(cls, file: File, wanted: Wanted) -> Self:
-        named = [wanted.image_column or "", *wanted.text_columns, *wanted.keep_columns]
+        named = [wanted.image_column or "", *(wanted.text_columns or ()), *wanted.keep_columns]
         usual = [*IMAGE_NAMES, *VAGUE_IMAGE_NAMES, *TEXT_NAMES[wanted.text]]
         table = open_table(file, [*filter(None, named), *usual], names_an_image)
         sample = table.sample()
@@ -45,15 +45,19 @@ class ImageTable:
             image = table.column(wanted.image_column, "image_column")
         else:
             image = _find_image_column(table, sample)
-        texts = [table.column(name, f"{wanted.text}_column") for name in wanted.text_columns]
-        texts = texts or _find_text_columns(table, wanted.text, image, list(kept.values()))
+        texts = [table.column(name, f"{wanted.text}_column") for name in wanted.text_columns or ()]
+        if not texts and wanted.text_columns is not None:
+            texts = _find_text_columns(table, wanted.text, image, list(kept.values()))
         return cls(table, image, texts, kept, [str(row[image]) for row in sample if row[image]])
 
     @property
     def lists_web_addresses(self) -> bool:
         return sum(map(is_web_address, self.examples)) > len(self.examples) / 2
 
-    def mend(self, cells: list[str], delimiter: str) -> list[str] | None:
+    def rows(self) -> Iterator[TableRow]:
+        return self.table.rows({self.image, *self.texts, *self.kept.values()}, self._mend)
+
+    def _mend(self, cells: list[str], delimiter: str) -> list[str] | None:
         """Rejoins a URL, or the only text, that an unquoted delimiter has cut."""
         width, place = len(self.table.columns), self.table.columns.index(self.image)
         if width == 2 and place == 1:

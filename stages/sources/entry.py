@@ -29,7 +29,7 @@ class Entry(NamedTuple):
             return self._replace(reason="missing_file")
         if file.size > LARGEST_IMAGE:
             return self._replace(reason="too_many_bytes", detail=f"{file.size:,}")
-        return self._replace(url=file.url, content=file.content)
+        return self._replace(url=file.url, size=file.size, content=file.content)
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,8 @@ class Wanted:
     """What a stage wants from its source. Columns that are not named are looked for."""
 
     text: Literal["caption", "label"]
-    text_columns: Sequence[str] = ()
+    text_columns: Sequence[str] | None = ()
+    """None if no text is wanted."""
     image_column: str | None = None
     keep_columns: Sequence[str] = ()
     image_folder: str | None = None

@@ -34,8 +34,7 @@ class Tables(Source):
         file = images.table.file
         # A list from the web must not be able to name a local file.
         paths = None if images.lists_web_addresses else self._paths(images)
-        columns = {images.image, *images.texts, *images.kept.values()}
-        for line, cells, error in images.table.rows(columns, images.mend):
+        for line, cells, error in images.rows():
             image = "" if error else "".join(as_texts(cells[images.image])[:1])
             if not image or not is_text(image):
                 detail = error or f"it has no usable {images.image}"

@@ -4,7 +4,7 @@ import json
 import re
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from gzip import BadGzipFile
@@ -42,6 +42,8 @@ def plain_name(column: str) -> str:
 class Table(ABC):
     file: File
     columns: list[str]
+    types: Mapping[str, pa.DataType] = {}
+    """Of the columns, where the file declares them."""
 
     @abstractmethod
     def _rows(self, columns: Collection[str], mend: Mend | None) -> Iterator[TableRow]: ...
@@ -178,7 +180,8 @@ class _Parquet(Table):
     def __init__(self, file: File) -> None:
         self.file = file
         with open_bytes(file) as raw:
-            self.columns = pq.read_schema(raw).names
+            self.types = {field.name: field.type for field in pq.read_schema(raw)}
+        self.columns = list(self.types)
 
     def _rows(self, columns: Collection[str], mend: Mend | None) -> Iterator[TableRow]:
         with open_bytes(self.file) as raw:

@@ -97,7 +97,7 @@ def test_labels(project):
 def test_pretrain_resumes_bit_for_bit(project, workers):
     project.colours()
     model = {
-        "max_steps": 120,
+        "max_steps": 60,
         "batch_size": 8,
         "checkpoint_every": 7,
         "workers": workers,

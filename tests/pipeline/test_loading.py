@@ -64,7 +64,12 @@ def file(tmp_path):
         ("data.train", "dta", 9, "there is no step dta. Did you mean data?"),
         ("data.train", "data.trian", 9, "data has no split trian. Did you mean train?"),
         ("data.train", "scores", 6, "cycle: model needs scores needs model"),
-        ("model: model", "model: data", 13, "data makes a dataset; name a model step."),
+        (
+            "model: model",
+            "model: data",
+            13,
+            "data makes a dataset; name a step that makes a model.",
+        ),
         ("labels", "ingest", 14, "zero_shot needs labels, and data has none"),
         ("[zero_shot]", "[zeroshot]", 15, "Did you mean zero_shot?"),
         ("[zero_shot]", "[zero_shot", 15, "this is not YAML"),

@@ -1,0 +1,1 @@
+"""From web archives and saved pages to the images that they show, with their alt-text."""

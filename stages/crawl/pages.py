@@ -1,0 +1,153 @@
+"""The images of an HTML page."""
+
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
+from urllib.parse import quote, unquote
+
+import webencodings
+from selectolax.lexbor import LexborHTMLParser, LexborNode
+
+from stages.crawl.links import SAVED, SPACER, Harvest, resolve
+from stages.fetch.opt_outs import ALWAYS_ADDRESSED
+
+LARGEST_PAGE = 16 << 20
+# Lazy loaders keep the real address here, and a placeholder in src.
+LAZY_SRC = ("data-src", "data-original", "data-lazy-src", "data-lazy", "data-orig-src", "data-url")
+SRCSET = ("data-srcset", "data-lazy-srcset", "srcset")
+CANDIDATE = re.compile(r"[\s,]*(\S+?)(?:,+(?=\s|$)|\s+([\d.]*)([wx]?)[^,]*|$)")
+DECLARED_CHARSET = re.compile(rb"""<meta[^>]{0,200}?charset\s*=\s*["']?([\w-]+)""", re.I)
+SAVED_FROM = re.compile(rb"<!-- saved from url=\(\d+\)(https?://\S+) -->")
+PIXELS = re.compile(r"\s*(\d{1,6})(px)?\s*")
+
+Attributes = Mapping[str, str | None]
+
+
+def read_page(
+    harvest: Harvest, html: bytes, url: str, charset: str | None, headers: Sequence[str]
+) -> None:
+    """`headers` are the values of X-Robots-Tag."""
+    tree = _parse(html, charset)
+    base = _base(tree, url)
+    _read_images(harvest, tree, url, headers, lambda reference: resolve(base, reference))
+
+
+def read_saved_page(
+    harvest: Harvest, html: bytes, name: str, saved_images: Collection[str]
+) -> None:
+    """An image that was saved with the page is linked by its name, below SAVED."""
+    tree, on_disk = _parse(html, None), SAVED + quote(name)
+    if folder := harvest.settings.base_url:
+        url = resolve(folder.rstrip("/") + "/", "./" + quote(name))
+    else:
+        url = _own_address(tree, html)
+    base = _base(tree, url or on_disk)
+
+    def locate(reference: str) -> str | None:
+        saved = (resolve(on_disk, reference) or "").partition("?")[0]
+        if saved.startswith(SAVED) and unquote(saved.removeprefix(SAVED)) in saved_images:
+            return saved
+        found = resolve(base, reference)
+        if not url and reference.startswith("//"):
+            return resolve("https://saved.invalid", reference)
+        return None if found and found.startswith(SAVED) else found
+
+    _read_images(harvest, tree, url or name, (), locate)
+
+
+def _parse(html: bytes, charset: str | None) -> LexborHTMLParser:
+    """A byte-order mark wins, then the HTTP header, then the page's own declaration."""
+    encoding = charset and webencodings.lookup(charset)
+    # Real pages declare it far later than the 1,024 bytes that the standard allows.
+    if not encoding and (declared := DECLARED_CHARSET.search(html, 0, 1 << 15)):
+        encoding = webencodings.lookup(declared[1].decode().lower().replace("utf-16", "utf-8"))
+    if (encoding or webencodings.UTF8).name == "utf-8" and not html.startswith((b"\xff", b"\xfe")):
+        return LexborHTMLParser(html)
+    return LexborHTMLParser(webencodings.decode(html, encoding or "utf-8")[0])
+
+
+def _base(tree: LexborHTMLParser, url: str) -> str:
+    declared = (tag.attributes.get("href") for tag in tree.tags("base"))
+    return resolve(url, next(filter(None, declared), "")) or url
+
+
+def _own_address(tree: LexborHTMLParser, html: bytes) -> str | None:
+    if mark := SAVED_FROM.search(html, 0, 4096):
+        return mark[1].decode(errors="replace")
+    for tag in (
+        tree.head.css('link[rel="canonical" i], meta[property="og:url"]') if tree.head else ()
+    ):
+        address = resolve(SAVED, tag.attributes.get("href") or tag.attributes.get("content") or "")
+        if address and not address.startswith(SAVED):
+            return address
+    return None
+
+
+def _read_images(
+    harvest: Harvest,
+    tree: LexborHTMLParser,
+    page: str,
+    headers: Sequence[str],
+    locate: Callable[[str], str | None],
+) -> None:
+    metas = (tag.attrs for tag in tree.tags("meta"))
+    robots = [
+        m.get("content") or ""
+        for m in metas
+        if (m.get("name") or "").strip().lower() in ALWAYS_ADDRESSED
+    ]
+    if not harvest.admits_page([*headers, *robots]):
+        return
+    for image in tree.tags("img"):
+        attributes = image.attributes
+        text = (attributes.get("alt") or "").strip() or _figure_caption(image)
+        reference = next(_references(image, attributes), "") if text else ""
+        # A lazy image's size may be its placeholder's.
+        too_small = reference == attributes.get("src") and _is_small(
+            attributes, harvest.settings.min_size
+        )
+        harvest.add(reference and locate(reference), text, page, too_small)
+
+
+def _references(image: LexborNode, attributes: Attributes) -> Iterator[str]:
+    """The addresses that the tag offers, best first: the largest, and no placeholder."""
+    parent = image.parent
+    sources = (
+        [tag.attributes for tag in parent.css("source")]
+        if parent and parent.tag == "picture"
+        else []
+    )
+    sets = (tag.get(name) for tag in (attributes, *sources) for name in SRCSET)
+    offered = [*map(_largest, filter(None, sets)), *map(attributes.get, (*LAZY_SRC, "src"))]
+    real = [text for text in filter(None, offered) if text.strip()[:5].lower() not in ("", "data:")]
+    return iter(sorted(real, key=lambda text: bool(SPACER.search("/" + text))))
+
+
+def _largest(srcset: str) -> str:
+    best, largest = "", -1.0
+    for url, amount, unit in CANDIDATE.findall(srcset[:20_000]):
+        with suppress(ValueError):
+            if (size := float(amount or 1) * (1 if unit == "w" else 500)) > largest:
+                best, largest = url, size
+    return best
+
+
+def _is_small(attributes: Attributes, least: int) -> bool:
+    sides = (PIXELS.fullmatch(attributes.get(name) or "") for name in ("width", "height"))
+    return any(side and int(side[1]) < least for side in sides)
+
+
+def _figure_caption(image: LexborNode) -> str:
+    node = image.parent
+    for _ in range(5):
+        if node is None or node.tag == "figcaption":
+            break
+        if node.tag == "figure":
+            if caption := node.css_first("figcaption"):
+                caption.strip_tags(["script", "style"])
+                for block in caption.css("br, p, div"):
+                    block.insert_before(" ")
+                    block.insert_after(" ")
+            return caption.text() if caption else ""
+        node = node.parent
+    return ""

@@ -1,0 +1,95 @@
+"""The work of one task: an archive, or a batch of saved pages."""
+
+import json
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import IO
+
+from cluster.listing import File
+from cluster.storage import Storage, Stored, open_stream, unique_name
+from stages.crawl.archives import read_archive
+from stages.crawl.inputs import is_page
+from stages.crawl.links import Harvest
+from stages.crawl.pages import LARGEST_PAGE, read_saved_page
+from stages.crawl.stage import Crawl
+from stages.hashing import content_of
+from stages.output import Record, commit
+from stages.shards.tar import TarWriter
+from stages.sources.files import open_bytes
+
+
+class Scan(Record):
+    found: Stored
+    """JSON: `links` as (url, text, page), and `images` as (url, offset, size, content)."""
+    images: Stored
+    """A tar of the images that the archive holds."""
+    counts: dict[str, int]
+    damage: list[str]
+
+
+@dataclass(frozen=True)
+class Scanner:
+    storage: Storage
+    settings: Crawl
+    saved_images: Collection[str]
+
+    def __call__(self, task: tuple[str, Sequence[File]]) -> tuple[str, Scan]:
+        path, files = task
+        stem = f"{path.removesuffix('.json')}-{unique_name()}"
+        harvest, damage = Harvest(self.settings), []
+        images: list[tuple[str, int, int, str]] = []
+        with self.storage.writing(f"{stem}.tar") as draft:
+            tar = TarWriter(draft.file)
+
+            def keep(url: str, data: bytes | None) -> None:
+                if data is None:
+                    images.append((url, 0, 0, ""))
+                elif data:
+                    images.append(
+                        (url, tar.add(f"{len(images)}", data), len(data), content_of(data))
+                    )
+
+            for file in files:
+                if is_page(file):
+                    with open_bytes(file) as page:
+                        read_saved_page(
+                            harvest, page.read(LARGEST_PAGE), file.name, self.saved_images
+                        )
+                    continue
+                with open_stream(file.url) as raw:
+                    stream = _Watched(raw)
+                    try:
+                        read_archive(harvest, stream, keep)  # type: ignore[arg-type]
+                    except OSError as error:
+                        damage.append(f"{file.name}: {error}")
+                    if stream.error:
+                        raise OSError(f"Cannot read {file.url}: {stream.error!r}")
+            tar.close()
+        links = [(*link, page) for link, page in harvest.pages.items()]
+        found = self.storage.write(
+            f"{stem}.links", json.dumps({"links": links, "images": images}).encode()
+        )
+        scan = Scan(found=found, images=draft.stored, counts=harvest.counts, damage=damage)
+        return path, commit(self.storage, path, scan)
+
+
+class _Watched:
+    """Tells an outage, which must never be stored as a result, from a damaged file."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._stream, self._position = stream, 0
+        self.error: Exception | None = None
+
+    def read(self, size: int = -1) -> bytes:
+        try:
+            data = self._stream.read(size)
+            if size and not data and getattr(self._stream, "length", None):
+                raise EOFError("the server sent less than it promised")
+        except Exception as error:
+            self.error = error
+            return b""
+        self._position += len(data)
+        return data
+
+    def tell(self) -> int:
+        return self._position

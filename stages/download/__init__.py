@@ -1,0 +1,1 @@
+"""img2dataset's flags and output layout, over the code that `ingest` uses."""
