@@ -1,4 +1,5 @@
 import ctypes
+import gc
 import platform
 
 M_TRIM_THRESHOLD = -1
@@ -14,3 +15,8 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(M_MMAP_MAX, 0)
         libc.mallopt(M_TRIM_THRESHOLD, 1 << 30)
+
+
+def collect_garbage_less_often() -> None:
+    """By default, making many rows sets off full collections, each of which visits every module."""
+    gc.set_threshold(50_000)

@@ -59,6 +59,9 @@ def _start() -> None:
         # With the dashboard off, Ray's API server only gathers usage statistics. It probes cloud
         # metadata addresses for them even when they are disabled, and has no switch.
         mock.patch.object(Node, "start_api_server"),
+        # These two only follow an autoscaler and the workers' logs, and are slow to start.
+        mock.patch.object(Node, "start_monitor"),
+        mock.patch.object(Node, "start_log_monitor"),
         # Read when Ray is imported, which the caller's program may have done already.
         mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
     ):

@@ -10,7 +10,7 @@ import ray
 from ray import cloudpickle
 from ray.exceptions import RayError, RayTaskError
 
-from cluster.allocator import keep_freed_memory
+from cluster.allocator import collect_garbage_less_often, keep_freed_memory
 from cluster.errors import Failure
 
 Item = TypeVar("Item")
@@ -29,6 +29,7 @@ class Parcel(Generic[Item, Result]):
     def __call__(self, item: Item) -> Result:
         sys.path += [folder for folder in self.code_folders if folder not in sys.path]
         keep_freed_memory()
+        collect_garbage_less_often()
         return cloudpickle.loads(self.packed)(item)
 
 

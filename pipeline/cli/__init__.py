@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from cyclopts import CycloptsError
 
+from cluster.allocator import collect_garbage_less_often
 from cluster.errors import Failure
 from pipeline.cli.commands import app
 from stages.errors import SettingsError
@@ -17,6 +18,7 @@ FAILED, WRONG_REQUEST, INTERRUPTED = 1, 2, 130
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    collect_garbage_less_often()
     try:
         return app(arguments, exit_on_error=False, print_error=False) or 0
     except (SettingsError, CycloptsError) as error:

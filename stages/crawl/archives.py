@@ -13,46 +13,65 @@ from stages.fetch.opt_outs import ALWAYS_ADDRESSED, opt_out
 from stages.ingest.captions import ENTITY
 
 LARGEST_IMAGE = 50_000_000
-RECORD_TYPES = WarcRecordType.response | WarcRecordType.metadata | WarcRecordType.resource
+CAPTURES = (WarcRecordType.response, WarcRecordType.resource)
 
 Keep = Callable[[str, bytes | None], None]
 """Takes an image that the archive holds, by URL. None stands for one that has opted out."""
 
 
 def read_archive(harvest: Harvest, stream: IO[bytes], keep: Keep) -> None:
-    """Raises OSError where the file is damaged, after reading all that comes before."""
-    for record in ArchiveIterator(stream, RECORD_TYPES, parse_http=False):
-        url = resolve("about:blank", record.headers.get("WARC-Target-URI", "").strip("<>"))
-        if not url:
-            continue
+    """Raises OSError or EOFError where the file is damaged, after reading all that comes before."""
+    for record in ArchiveIterator(stream, parse_http=False):
+        kind, declared = record.record_type, record.headers.get("Content-Type", "")
+        target = record.headers.get("WARC-Target-URI", "").strip("<>")
         try:
-            if record.record_type != WarcRecordType.metadata:
+            if kind in CAPTURES and (url := resolve(target, target)):
                 _read_capture(harvest, record, url, keep)
-            elif record.headers.get("Content-Type") == "application/json":
-                _read_wat_record(harvest, record.reader.read(LARGEST_PAGE), url)
+            elif kind == WarcRecordType.metadata and declared == "application/json":
+                _read_wat_record(harvest, _body(record, LARGEST_PAGE), target)
+            else:
+                _body(record, 0)
         except (OSError, ValueError, KeyError, TypeError, AttributeError):
             harvest.counts["dropped/unreadable_record"] += 1
 
 
+def _body(record: WarcRecord, limit: int) -> bytes:
+    """The start of the content. The parser ends quietly where a file is cut off; this does not."""
+    length, headers = record.content_length, record.http_headers
+    data = record.reader.read(limit) if limit else b""
+    coded = headers and ("Content-Encoding" in headers or "Transfer-Encoding" in headers)
+    if not coded and len(data) + record.consume() < length:
+        raise EOFError("the file is cut off")
+    return data
+
+
 def _read_capture(harvest: Harvest, record: WarcRecord, url: str, keep: Keep) -> None:
-    kind, charset, directives = record.headers.get("Content-Type", ""), None, []
+    kind, charset, directives = record.headers.get("Content-Type", "").lower(), None, []
     if record.is_http:
         record.parse_http(auto_decode="all", quirks_mode=True)
         headers = record.http_headers
-        if headers is None or headers.status_code != 200:
-            return
-        kind, charset = record.http_content_type or "", record.http_charset
-        if "X-Robots-Tag" in headers:
+        succeeded = headers and headers.status_code == 200
+        kind, charset = (
+            (record.http_content_type or "").lower() if succeeded else "",
+            record.http_charset,
+        )
+        if headers and "X-Robots-Tag" in headers:
             directives = [
                 value for name, value in headers.astuples() if name.lower() == "x-robots-tag"
             ]
-    if "html" in kind.lower():
-        read_page(harvest, record.reader.read(LARGEST_PAGE), url, charset, directives)
-    elif kind.lower().startswith("image/") and "svg" not in kind:
-        if opt_out(directives, harvest.settings.opt_outs):
-            keep(url, None)
-        elif "WARC-Truncated" not in record.headers and record.content_length <= LARGEST_IMAGE:
-            keep(url, record.reader.read(LARGEST_IMAGE))
+    is_image = kind.startswith("image/") and "svg" not in kind
+    if "html" in kind:
+        read_page(harvest, _body(record, LARGEST_PAGE), url, charset, directives)
+    elif is_image and opt_out(directives, harvest.settings.opt_outs):
+        keep(url, None)
+    elif (
+        is_image
+        and "WARC-Truncated" not in record.headers
+        and record.content_length <= LARGEST_IMAGE
+    ):
+        keep(url, _body(record, LARGEST_IMAGE))
+    else:
+        _body(record, 0)
 
 
 def _read_wat_record(harvest: Harvest, data: bytes, url: str) -> None:

@@ -1,7 +1,7 @@
 """The images of an HTML page."""
 
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from urllib.parse import quote, unquote
 
@@ -12,13 +12,13 @@ from stages.crawl.links import SAVED, SPACER, Harvest, resolve
 from stages.fetch.opt_outs import ALWAYS_ADDRESSED
 
 LARGEST_PAGE = 16 << 20
-# Lazy loaders keep the real address here, and a placeholder in src.
-LAZY_SRC = ("data-src", "data-original", "data-lazy-src", "data-lazy", "data-orig-src", "data-url")
+# Lazy loaders keep the real address in a data attribute, and a placeholder in src.
+SRC = ("data-src", "data-original", "data-lazy-src", "data-lazy", "data-orig-src", "src")
 SRCSET = ("data-srcset", "data-lazy-srcset", "srcset")
 CANDIDATE = re.compile(r"[\s,]*(\S+?)(?:,+(?=\s|$)|\s+([\d.]*)([wx]?)[^,]*|$)")
 DECLARED_CHARSET = re.compile(rb"""<meta[^>]{0,200}?charset\s*=\s*["']?([\w-]+)""", re.I)
 SAVED_FROM = re.compile(rb"<!-- saved from url=\(\d+\)(https?://\S+) -->")
-PIXELS = re.compile(r"\s*(\d{1,6})(px)?\s*")
+ROBOTS_TAGS = f"meta:is({', '.join(f'[name={name!r} i]' for name in sorted(ALWAYS_ADDRESSED))})"
 
 Attributes = Mapping[str, str | None]
 
@@ -90,18 +90,13 @@ def _read_images(
     headers: Sequence[str],
     locate: Callable[[str], str | None],
 ) -> None:
-    metas = (tag.attrs for tag in tree.tags("meta"))
-    robots = [
-        m.get("content") or ""
-        for m in metas
-        if (m.get("name") or "").strip().lower() in ALWAYS_ADDRESSED
-    ]
+    robots = [tag.attrs.get("content") or "" for tag in tree.css(ROBOTS_TAGS)]
     if not harvest.admits_page([*headers, *robots]):
         return
     for image in tree.tags("img"):
         attributes = image.attributes
         text = (attributes.get("alt") or "").strip() or _figure_caption(image)
-        reference = next(_references(image, attributes), "") if text else ""
+        reference = _reference(image, attributes) if text else ""
         # A lazy image's size may be its placeholder's.
         too_small = reference == attributes.get("src") and _is_small(
             attributes, harvest.settings.min_size
@@ -109,18 +104,17 @@ def _read_images(
         harvest.add(reference and locate(reference), text, page, too_small)
 
 
-def _references(image: LexborNode, attributes: Attributes) -> Iterator[str]:
-    """The addresses that the tag offers, best first: the largest, and no placeholder."""
-    parent = image.parent
-    sources = (
-        [tag.attributes for tag in parent.css("source")]
-        if parent and parent.tag == "picture"
-        else []
-    )
-    sets = (tag.get(name) for tag in (attributes, *sources) for name in SRCSET)
-    offered = [*map(_largest, filter(None, sets)), *map(attributes.get, (*LAZY_SRC, "src"))]
-    real = [text for text in filter(None, offered) if text.strip()[:5].lower() not in ("", "data:")]
-    return iter(sorted(real, key=lambda text: bool(SPACER.search("/" + text))))
+def _reference(image: LexborNode, attributes: Attributes) -> str:
+    """The best address that the tag offers: the largest, and a placeholder as a last resort."""
+    tags, parent = [attributes], image.parent
+    if parent and parent.tag == "picture":
+        tags += [child.attributes for child in parent.iter() if child.tag == "source"]
+    offered = [_largest(srcset) for tag in tags for name in SRCSET if (srcset := tag.get(name))]
+    offered += [address for name in SRC if (address := attributes.get(name))]
+    real = [text for text in offered if text.lstrip()[:5].lower() not in ("", "data:")]
+    if len(real) > 1:
+        return next((text for text in real if not SPACER.search(f"/{text}")), real[0])
+    return real[0] if real else ""
 
 
 def _largest(srcset: str) -> str:
@@ -133,8 +127,11 @@ def _largest(srcset: str) -> str:
 
 
 def _is_small(attributes: Attributes, least: int) -> bool:
-    sides = (PIXELS.fullmatch(attributes.get(name) or "") for name in ("width", "height"))
-    return any(side and int(side[1]) < least for side in sides)
+    for name in ("width", "height"):
+        pixels = (attributes.get(name) or "").strip().removesuffix("px")
+        if pixels.isdecimal() and int(pixels[:9]) < least:
+            return True
+    return False
 
 
 def _figure_caption(image: LexborNode) -> str:

@@ -60,7 +60,7 @@ class Scanner:
                     stream = _Watched(raw)
                     try:
                         read_archive(harvest, stream, keep)  # type: ignore[arg-type]
-                    except OSError as error:
+                    except (OSError, EOFError) as error:
                         damage.append(f"{file.name}: {error}")
                     if stream.error:
                         raise OSError(f"Cannot read {file.url}: {stream.error!r}")

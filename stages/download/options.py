@@ -15,7 +15,7 @@ Interpolation = Annotated[
     BeforeValidator(lambda name: str(name).lower()),
 ]
 FILTERS = {"nearest": "nearest", "linear": "bilinear", "bilinear": "bilinear"}
-FILTERS |= {"cubic": "catmull_rom", "bicubic": "catmull_rom"}
+FILTERS |= {"cubic": "catmull_rom", "bicubic": "catmull_rom", "area": "catmull_rom"}
 OWN_COLUMNS = {
     "key",
     "caption",

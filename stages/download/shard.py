@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from http.client import responses
+from itertools import starmap
 from typing import TYPE_CHECKING, NamedTuple
 
 import pyarrow as pa
@@ -76,7 +77,9 @@ def download_shard(
         return fields | {"status": "success"}, image, None
 
     def counted() -> Iterator[tuple[Fields, bytes | None]]:
-        for fields, image, fault in fetcher.fetch([row["url"] or "" for row in rows], process):
+        for fields, image, fault in starmap(
+            process, fetcher.fetch([row["url"] or "" for row in rows])
+        ):
             statuses.update([fields["status"], *["retryable"] * bool(fault and fault.passing)])
             messages[fields["error_message"] or "success"] += 1
             reasons.update([fault.reason] if fault else [])

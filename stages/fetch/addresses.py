@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import lru_cache
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 
 NAT64 = ip_network("64:ff9b::/96")
@@ -10,12 +11,13 @@ NAT64 = ip_network("64:ff9b::/96")
 class AddressPolicy:
     def __init__(self, allow_hosts: Sequence[str]) -> None:
         self.names = {host.lower().rstrip(".") for host in allow_hosts}
+        self.permits = lru_cache(4096)(self._permits)
         self.networks = []
         for host in allow_hosts:
             with suppress(ValueError):
                 self.networks.append(ip_network(host.strip("[]"), strict=False))
 
-    def permits(self, host: str, resolved: str) -> bool:
+    def _permits(self, host: str, resolved: str) -> bool:
         if host.lower().rstrip(".") in self.names:
             return True
         address = _unwrapped(ip_address(resolved))

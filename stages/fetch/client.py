@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from email.utils import parsedate_to_datetime
 from importlib.metadata import version
-from ipaddress import ip_address
 from typing import NamedTuple
 
 import aiohttp
@@ -85,14 +84,18 @@ class Client:
         await self._session.close()
 
     async def get(
-        self, url: URL, seconds: float, first_bytes: int | None = None
+        self, url: URL, seconds: float, first_bytes: int | None = None, last: bool = False
     ) -> bytes | Redirect:
-        """Raises Rejected. `first_bytes` asks for the start of a robots.txt, not an image."""
+        """Raises Rejected. `first_bytes` asks for the start of a robots.txt, not an image.
+
+        The `last` request to a host closes its connection: most hosts never come up again.
+        """
+        headers = {"Connection": "close"} if last else None
         self._check_literal_address(url.raw_host or "")
         try:
             async with (
                 asyncio.timeout(seconds),
-                self._session.get(url, allow_redirects=False) as reply,
+                self._session.get(url, headers=headers, allow_redirects=False) as reply,
             ):
                 if reply.status in REDIRECTS and "Location" in reply.headers:
                     return Redirect(parse_url(reply.headers["Location"], url))
@@ -132,11 +135,11 @@ class Client:
         """These never reach the resolver."""
         if ":" in host or host.replace(".", "").isdigit():
             try:
-                address = str(ip_address(host))
+                permitted = self._policy.permits(host, host)
             except ValueError:
                 raise Rejected("bad_url", f"{host} is not a whole address") from None
-            if not self._policy.permits(host, address):
-                raise _refusal(address)
+            if not permitted:
+                raise _refusal(host)
 
 
 class _Resolver(AbstractResolver):

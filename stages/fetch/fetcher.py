@@ -6,12 +6,11 @@ import resource
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from queue import Empty, SimpleQueue
-from typing import Any, TypeVar
+from typing import Any
 
 import uvloop
 from yarl import URL
@@ -23,10 +22,9 @@ from stages.fetch.robots import Robots, backoff
 from stages.fetch.settings import FetchSettings
 from stages.fetch.turns import Host, Turns
 
-Result = TypeVar("Result")
+_Outcome = tuple[int, bytes | Rejected]
 
-# More than one, so that a worker with the last shard can use an idle neighbour's core.
-PROCESSING_THREADS = 2
+BURST = 32
 EXTRA_TRIES_WHEN_PAUSED = 3
 
 
@@ -34,8 +32,8 @@ EXTRA_TRIES_WHEN_PAUSED = 3
 class _Job:
     url: URL
     seconds_left: float
-    deliver: Callable[[bytes | Rejected, bool], None]
-    """Takes the outcome, and whether it holds some of the worker's capacity."""
+    index: int
+    outcomes: SimpleQueue[_Outcome]
     tries: int = 1
     redirects: int = 0
 
@@ -48,7 +46,7 @@ class Fetcher:
 
     def __init__(self, settings: FetchSettings, ledger: Callable[[Report], dict[str, int]]) -> None:
         self._settings = settings
-        self._threads = ThreadPoolExecutor(PROCESSING_THREADS)
+        self._working = threading.Lock()
         self._turns = Turns(settings.connections, ledger, self._start, self._abandon)
         self._tasks: set[asyncio.Task[None]] = set()
         self._broken: Future[None] = Future()
@@ -57,34 +55,30 @@ class Fetcher:
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
         asyncio.run_coroutine_threadsafe(self._open(), self._loop).result()
 
-    def fetch(
-        self, urls: Sequence[str], process: Callable[[int, bytes | Rejected], Result]
-    ) -> Iterator[Result]:
-        """Yields `process(index, outcome)` for every URL, as they finish.
+    def fetch(self, urls: Sequence[str]) -> Iterator[tuple[int, bytes | Rejected]]:
+        """Yields each URL's index and outcome, as they come.
 
-        Downloads wait while the results are not taken, so a slow writer bounds the memory.
+        Downloads wait while the outcomes are not taken, so a slow caller bounds the memory.
+        Callers get their outcomes in bursts, one caller at a time: threads that all work at once
+        lose a third of the time to handing the interpreter around.
         """
-        results: SimpleQueue[tuple[Future[Result], bool]] = SimpleQueue()
-
-        def deliver(index: int, outcome: bytes | Rejected, holding: bool) -> None:
-            results.put((self._threads.submit(process, index, outcome), holding))
+        outcomes: SimpleQueue[_Outcome] = SimpleQueue()
 
         def submit() -> None:
             for index, text in enumerate(urls):
                 try:
-                    self._queue(
-                        _Job(parse_url(text), self._settings.timeout, partial(deliver, index))
-                    )
+                    self._queue(_Job(parse_url(text), self._settings.timeout, index, outcomes))
                 except Rejected as fault:
-                    deliver(index, fault, False)
+                    outcomes.put((index, fault))
 
         self._loop.call_soon_threadsafe(submit)
-        taken = (self._take(results) for _ in urls)
+        bursts = self._bursts(outcomes, len(urls))
         try:
-            for result in taken:
-                yield result.result()
+            for burst in bursts:
+                with self._working:
+                    yield from burst
         finally:
-            for _ in taken:  # If the caller failed, its jobs must still give their capacity back.
+            for _ in bursts:  # If the caller failed, its downloads must still leave the buffer.
                 pass
 
     def close(self) -> None:
@@ -95,17 +89,20 @@ class Fetcher:
 
         asyncio.run_coroutine_threadsafe(finish(), self._loop).result()
         self._loop.call_soon_threadsafe(self._loop.stop)
-        self._threads.shutdown()
 
-    def _take(self, results: SimpleQueue[tuple[Future[Any], bool]]) -> Future[Any]:
-        while not self._broken.done():
-            with suppress(Empty):
-                result, holding = results.get(timeout=1)
-                result.exception()
-                if holding:
-                    self._loop.call_soon_threadsafe(self._turns.release)
-                return result
-        return self._broken
+    def _bursts(self, outcomes: SimpleQueue[_Outcome], count: int) -> Iterator[list[_Outcome]]:
+        while count:
+            if self._broken.done():
+                self._broken.result()
+            try:
+                burst = [outcomes.get(timeout=1)]
+            except Empty:
+                continue
+            burst += [outcomes.get() for _ in range(min(BURST - 1, outcomes.qsize()))]
+            count -= len(burst)
+            yield burst
+            taken = sum(len(outcome) for _, outcome in burst if isinstance(outcome, bytes))
+            self._loop.call_soon_threadsafe(self._turns.buffer, -taken)
 
     async def _open(self) -> None:
         self._client = Client(self._settings)
@@ -130,7 +127,12 @@ class Fetcher:
         self._spawn(self._attempt(host, job))
 
     def _abandon(self, job: _Job, cause: str) -> None:
-        job.deliver(Rejected("host_unresponsive", f"given up after {cause}", passing=True), False)
+        self._deliver(job, Rejected("host_unresponsive", f"given up after {cause}", passing=True))
+
+    def _deliver(self, job: _Job, outcome: bytes | Rejected) -> None:
+        if isinstance(outcome, bytes):
+            self._turns.buffer(len(outcome))
+        job.outcomes.put((job.index, outcome))
 
     async def _attempt(self, host: Host[_Job], job: _Job) -> None:
         outcome: bytes | Redirect | Rejected
@@ -143,17 +145,16 @@ class Fetcher:
         delay = self._delay_before_next(job, outcome)
         if delay is not None:
             self._loop.call_later(delay, self._queue, job)
-            self._turns.release()
         elif isinstance(outcome, Redirect):
-            job.deliver(Rejected("too_many_redirects", f"over {job.redirects}"), True)
+            self._deliver(job, Rejected("too_many_redirects", f"over {job.redirects}"))
         else:
-            job.deliver(outcome, True)
+            self._deliver(job, outcome)
         self._turns.leave(host)
 
     async def _request(self, host: Host[_Job], job: _Job) -> bytes | Redirect:
         started = time.monotonic()
         try:
-            reply = await self._client.get(job.url, job.seconds_left)
+            reply = await self._client.get(job.url, job.seconds_left, last=not host.waiting)
         except Rejected as fault:
             pause = fault.pause if isinstance(fault, Retryable) else None
             if pause or fault.reason == "timeout":

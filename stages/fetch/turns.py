@@ -15,6 +15,8 @@ Job = TypeVar("Job")
 
 HOSTS_PER_REPORT = 2048
 EAGER_SECONDS, USUAL_SECONDS = 0.05, 1.0
+# Downloads run this far ahead, so that the last slow ones time out while there is still work.
+BUFFERED_BYTES = 256 << 20
 MOST_STALLS = 10
 GIVEN_UP_SECONDS = 60
 
@@ -44,6 +46,7 @@ class Turns(Generic[Job]):
         abandon: Callable[[Job, str], None],
     ) -> None:
         self._capacity, self._ledger, self._start, self._abandon = capacity, ledger, start, abandon
+        self._buffered = 0
         self._name = unique_name()
         self._hosts: dict[str, Host[Job]] = {}
         self._rotation: dict[Host[Job], None] = {}
@@ -60,12 +63,15 @@ class Turns(Generic[Job]):
         self._offer(host)
 
     def leave(self, host: Host[Job]) -> None:
-        """A request has ended. Its capacity stays taken until `release`."""
+        """A request has ended."""
         host.under_way -= 1
-        self._offer(host)
-
-    def release(self) -> None:
         self._capacity += 1
+        self._offer(host)
+        self._dispatch()
+
+    def buffer(self, size: int) -> None:
+        """Counts bytes that wait for the caller, or with a negative size, that it has taken."""
+        self._buffered += size
         self._dispatch()
 
     def stall(self, host: Host[Job], cause: str, pause: float = 0) -> None:
@@ -91,10 +97,14 @@ class Turns(Generic[Job]):
             while not self._is_starved() and time.monotonic() - reported < USUAL_SECONDS:
                 await asyncio.sleep(EAGER_SECONDS)
 
+    @property
+    def _has_room(self) -> bool:
+        return self._capacity > 0 and self._buffered < BUFFERED_BYTES
+
     def _is_starved(self) -> bool:
         """Whether there is room for more, and a host with no allowance or none to use it for."""
         hosts = islice(self._hosts.values(), HOSTS_PER_REPORT)
-        return self._capacity > 0 and any(not host.under_way for host in hosts)
+        return self._has_room and any(not host.under_way for host in hosts)
 
     async def _report(self) -> bool:
         self._hosts = {name: h for name, h in self._hosts.items() if h.waiting or h.under_way}
@@ -118,7 +128,7 @@ class Turns(Generic[Job]):
             self._dispatch()
 
     def _dispatch(self) -> None:
-        while self._capacity and self._rotation:
+        while self._has_room and self._rotation:
             del self._rotation[host := next(iter(self._rotation))]
             if (
                 host.waiting

@@ -53,14 +53,11 @@ class Decoded(NamedTuple):
 
 
 class Filters(NamedTuple):
-    shrink: str = "lanczos3"
-    enlarge: str = "lanczos3"
+    shrink: str
+    enlarge: str
 
 
-LANCZOS = Filters()
-
-
-def decode(data: bytes, size_for: Callable[[Size], Size], smooth: Filters = LANCZOS) -> Decoded:
+def decode(data: bytes, size_for: Callable[[Size], Size], smooth: Filters) -> Decoded:
     """Resizes to `size_for(original)`, cropping the centre if that is a square.
 
     `size_for` is called before any pixel is decoded, and may raise Rejected. It must treat
@@ -89,7 +86,8 @@ def _decode_jpeg(data: bytes, size_for: Callable[[Size], Size], smooth: Filters)
     spare = min(width / target.width, height / target.height)
     factor = next((factor for factor in (8, 4, 2) if spare >= factor), 1)
     least = {"min_width": math.ceil(width / factor), "min_height": math.ceil(height / factor)}
-    pixels = simplejpeg.decode_jpeg(data, "RGBX", strict=True, **least)
+    needed = jpeg.without_last_refinement(data) if factor >= 4 else data
+    pixels = simplejpeg.decode_jpeg(needed, "RGBX", strict=True, **least)
     pixels = _resize(pixels, (width / factor, height / factor), target, smooth)
     faithful = colours == "YCbCr" and target == original
     if turn := _TO_UPRIGHT.get(orientation := jpeg.orientation(data)):

@@ -7,7 +7,7 @@ from PIL import ExifTags, Image
 
 SIGNATURE = b"\xff\xd8\xff"
 START_OF_SCAN, END_OF_IMAGE = 0xDA, b"\xff\xd9"
-EXIF_SEGMENT = 0xE1
+EXIF_SEGMENT, PROGRESSIVE = 0xE1, 0xC2
 # Frame headers, Huffman and quantisation tables, the restart interval, the scan header and JFIF.
 PICTURE_SEGMENTS = {0xC0, 0xC1, 0xC2, 0xC4, 0xDB, 0xDD, START_OF_SCAN, 0xE0}
 
@@ -35,6 +35,21 @@ def holds_only_the_picture(data: bytes) -> bool:
         if marker not in PICTURE_SEGMENTS:
             return False
     return data.find(END_OF_IMAGE, end) == len(data) - len(END_OF_IMAGE)
+
+
+def without_last_refinement(data: bytes) -> bytes:
+    """Drops a whole progressive file's last scan, if it only adds the last bit of fine detail.
+
+    That is a third of the work of decoding, and cannot be seen at a quarter of the size.
+    """
+    if data.endswith(END_OF_IMAGE) and any(
+        marker == PROGRESSIVE for marker, _, _ in _segments(data)
+    ):
+        scan = data.rfind(bytes([0xFF, START_OF_SCAN]))
+        header = data[scan + 4 : scan + 10]
+        if len(header) == 6 and header[0] == 1 and header[3] > 0 and header[5] == 0x10:
+            return data[:scan] + END_OF_IMAGE
+    return data
 
 
 def _segments(data: bytes) -> Iterator[tuple[int, int, int]]:

@@ -19,8 +19,9 @@ class PixelSettings(Settings):
     `keep_ratio_largest` scales the long side and `border` then pads a square with white."""
     resize_only_if_bigger: bool | None = None
     """Leave smaller images as they are. By default only the two square modes enlarge."""
-    shrink_filter: Filter = "lanczos3"
-    """`lanczos3`, `catmull_rom`, `bilinear` or `nearest`."""
+    shrink_filter: Filter = "catmull_rom"
+    """`lanczos3` (a little sharper, at twice the cost), `catmull_rom` (bicubic), `bilinear`
+    or `nearest`."""
     enlarge_filter: Filter = "lanczos3"
     """The same choices."""
     encode_format: Literal["jpg", "png", "webp"] = "jpg"

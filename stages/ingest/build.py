@@ -36,6 +36,8 @@ def build_dataset(
     with Spill() as listed, Spill() as rows, Spill() as lookup, Spill() as waiting:
         known = Known(pool, lookup, policy, context.retry_failures)
         earlier_tars = set(known.tars)
+        if not earlier_tars:
+            context.cluster.resources()  # There is surely work, so Ray can start up meanwhile.
         listed.extend((digest_of_text(entry.source), entry) for entry in entries)
         backlog = Backlog(waiting)
         for inputs in batched(_merge(listed, stage, describe), 10_000):

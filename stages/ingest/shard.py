@@ -5,6 +5,7 @@ import json
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import starmap
 from typing import TYPE_CHECKING, NamedTuple
 
 from cluster.storage import REMOTE_READERS, Span, is_local, read
@@ -64,7 +65,7 @@ class ShardWriter:
             )
 
         if fetcher:
-            yield from fetcher.fetch([item.url for item in linked], fetched)
+            yield from starmap(fetched, fetcher.fetch([item.url for item in linked]))
 
     def _sample(self, row: Row, data: bytes | Rejected) -> Sample:
         try:

@@ -4,12 +4,14 @@ import ssl
 import threading
 import time
 from contextlib import closing
+from itertools import starmap
 
 import pytest
 import trustme
 from hypothesis import given
 from hypothesis import strategies as st
 
+from stages.fetch import turns
 from stages.fetch.addresses import AddressPolicy
 from stages.fetch.fetcher import Fetcher
 from stages.fetch.ledger import Ledger, Report
@@ -30,7 +32,7 @@ def verdict(index, outcome):
 
 def outcomes(urls, **settings):
     with fetcher_with(**settings) as fetcher:
-        return [reason for _, reason in sorted(fetcher.fetch(urls, verdict))]
+        return [reason for _, reason in sorted(starmap(verdict, fetcher.fetch(urls)))]
 
 
 def in_turn(*routes):
@@ -140,15 +142,17 @@ def test_a_stuck_host_holds_up_no_other_and_is_given_up_on(site):
         urls = [stuck.url(f"{n}.png") for n in range(300)] + [
             site.url(f"{n}.png") for n in range(20)
         ]
-        found = [reason for _, reason in fetcher.fetch(urls, verdict)]
+        found = [reason for _, reason in starmap(verdict, fetcher.fetch(urls))]
     assert found[:20] == ["ok"] * 20
     assert set(found[20:]) == {"timeout", "host_unresponsive"}
     assert stuck.requests.total() <= 15
 
 
-def test_downloads_wait_for_a_slow_writer(site):
-    with fetcher_with(connections=4) as fetcher:
-        results = fetcher.fetch([site.url(f"{n}.png") for n in range(50)], verdict)
+def test_downloads_wait_for_a_slow_writer(site, monkeypatch):
+    monkeypatch.setattr(turns, "BUFFERED_BYTES", 5000)
+    site.routes = {"*": reply(200, bytes(1000))}
+    with fetcher_with(connections=1) as fetcher:
+        results = fetcher.fetch([site.url(f"{n}.png") for n in range(50)])
         next(results)
         wait_until(lambda: site.requests.total() == 5)
         time.sleep(0.3)
