@@ -1,5 +1,6 @@
 """What the benchmarks share: the data, and a stopwatch for whole commands."""
 
+import json
 import os
 import subprocess
 import sys
@@ -8,11 +9,13 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import psutil
 
 SHARDMILL = str(Path(sys.executable).with_name("shardmill"))
+# Peers get the allocator settings that our workers give themselves.
+KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
 
 
 def data_folder() -> Path:
@@ -49,3 +52,13 @@ def timed(command: Sequence[object], environment: Mapping[str, str] | None = Non
         if process.returncode:
             sys.exit(f"{command[0]} failed:\n{errors.read()[-4000:]}")
         return Timing(seconds, peak / 1e6, output.read())
+
+
+def ask_open_clip(python: str, **request: object) -> Any:
+    """`python` is the interpreter of the peer's environment."""
+    script = Path(__file__).with_name("open_clip_peer.py")
+    return json.loads(
+        timed(
+            [python, script, json.dumps(request, default=str)], KEEP_FREED_MEMORY
+        ).output.splitlines()[-1]
+    )

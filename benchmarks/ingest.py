@@ -13,18 +13,13 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
-from benchmarks.common import SHARDMILL, Timing, data_folder, timed
+from benchmarks.common import KEEP_FREED_MEMORY, SHARDMILL, Timing, data_folder, timed
 from benchmarks.web_server import draw_urls, make_pictures, serving
 
 PIPELINE = (
     "steps: {web: {stage: ingest, source: urls.csv, allow_hosts: [127.0.0.0/8], timeout: %d}}"
 )
-# glibc keeps freed memory for the peer, as it does in our workers.
-PEER_ENVIRONMENT = {
-    "MALLOC_MMAP_MAX_": "0",
-    "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
-    "NO_ALBUMENTATIONS_UPDATE": "1",
-}
+PEER_ENVIRONMENT = KEEP_FREED_MEMORY | {"NO_ALBUMENTATIONS_UPDATE": "1"}
 PEER_THREADS = {"mix": 32, "latency": 256, "https": 32}
 PSNR_SAMPLES = 400
 

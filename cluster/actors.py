@@ -26,7 +26,8 @@ class _Holder:
 
 def _start(parcel: Parcel[None, Any], cpus: int, overlap: int) -> Any:
     options: dict[str, Any] = {"max_restarts": RETRIES, "max_task_retries": RETRIES}
-    holder: Any = ray.remote(num_cpus=cpus, max_concurrency=overlap, **options)(_Holder)
+    options |= {"num_cpus": cpus, "max_concurrency": overlap}
+    holder: Any = ray.remote(**options)(_Holder)
     return holder.remote(parcel)
 
 

@@ -7,7 +7,7 @@ import secrets
 import shutil
 import tempfile
 import urllib.request
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -80,7 +80,7 @@ def read(span: Span) -> bytes:
     return fs.cat_file(path, start=span.offset, end=span.offset + span.size) if span.size else b""
 
 
-def read_all(spans: Sequence[Span]) -> Iterator[bytes]:
+def read_all(spans: Sequence[Span], read: Callable[[Span], bytes] = read) -> Iterator[bytes]:
     """Yields each span's bytes in order, overlapping a bounded number of remote requests."""
     if all(is_local(span.url) for span in spans):
         yield from map(read, spans)

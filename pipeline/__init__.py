@@ -4,35 +4,26 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from pipeline.demonstration import demo
-    from pipeline.downloader import download
-    from pipeline.exporter import export
-    from pipeline.planner import PlannedStep, plan
-    from pipeline.results import RunResult, StepResult
-    from pipeline.runner import reprocess, run
-    from pipeline.viewer import ui
-    from stages.errors import SettingsError
-
-__all__ = [
-    "PlannedStep",
-    "RunResult",
-    "SettingsError",
-    "StepResult",
-    "demo",
-    "download",
-    "export",
-    "plan",
-    "reprocess",
-    "run",
-    "ui",
-]
+    from cluster.errors import Failure as Failure
+    from pipeline.datasets import dataset as dataset
+    from pipeline.demonstration import demo as demo
+    from pipeline.downloader import download as download
+    from pipeline.exporter import export as export
+    from pipeline.planner import plan as plan
+    from pipeline.results import RunResult as RunResult
+    from pipeline.runner import reprocess as reprocess
+    from pipeline.runner import run as run
+    from pipeline.viewer import ui as ui
+    from stages.errors import SettingsError as SettingsError
+    from stages.pretrain.loader import Loader as Loader
 
 # Imported on first use, so that the command starts quickly.
 _MODULES = {
-    "PlannedStep": "pipeline.planner",
+    "Failure": "cluster.errors",
+    "Loader": "stages.pretrain.loader",
     "RunResult": "pipeline.results",
     "SettingsError": "stages.errors",
-    "StepResult": "pipeline.results",
+    "dataset": "pipeline.datasets",
     "demo": "pipeline.demonstration",
     "download": "pipeline.downloader",
     "export": "pipeline.exporter",

@@ -6,8 +6,8 @@ import re
 
 from cluster.storage import Storage
 from pipeline.leases import close_abandoned_runs
-from pipeline.loading import Overrides, check_split, load
-from pipeline.planner import survey
+from pipeline.loading import Overrides, load
+from pipeline.planner import finished_output
 from stages.errors import SettingsError
 from stages.settings import Location, Reference
 
@@ -29,19 +29,11 @@ def export(
 
     It replaces an earlier export there, and refuses to overwrite anything else.
     """
-    pipeline = load(file, overrides)
+    pipeline, reference = load(file, overrides), Reference(step)
     close_abandoned_runs(pipeline)
-    reference = Reference(step)
-    check_split(pipeline, reference)
     if shard_size is not None and shard_size < 1:
         raise SettingsError("The shard size must be at least 1.")
-    planned, outputs = survey(pipeline, reference.step)
-    if reference.step not in outputs:
-        reason = planned[reference.step].reason
-        raise SettingsError(
-            f"{reference.step} is not up to date ({reason}); run the pipeline first."
-        )
-    output, stage = outputs[reference.step], pipeline.step(reference.step).stage
+    output, stage = finished_output(pipeline, reference), pipeline.step(reference.step).stage
 
     target = Storage(Location.parse(os.fspath(folder), os.getcwd()))
     present = target.sizes("")

@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Mapping
+from dataclasses import replace
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 from pkgutil import resolve_name
@@ -12,6 +13,7 @@ from pydantic import AfterValidator, Field
 
 from cluster.storage import Storage, filesystem
 from pipeline.document import Document, Keys
+from pipeline.registry import PREFIX, pin
 from pipeline.spec import STATE_FOLDER, Pipeline, Step
 from pipeline.validation import keys_of, validate
 from stages import STAGES
@@ -44,20 +46,15 @@ def load(file: str | os.PathLike[str], overrides: Overrides | None = None) -> Pi
     for path, value in (overrides or {}).items():
         _override(document, path, value, folder)
     head = validate(PipelineFile, document.data, document, (), folder)
-    steps = {name: _step(name, fields, document, folder) for name, fields in head.steps.items()}
     root = str(head.root or folder / STATE_FOLDER)
     try:
         filesystem(root)
     except (ValueError, ImportError) as error:
         raise document.error(["root"], f"root: {error}.") from error
-    pipeline = Pipeline(
-        name=head.name or Path(file).stem,
-        folder=folder,
-        storage=Storage(root),
-        tracking=_tracking(head.tracking, folder),
-        steps=_in_order(steps, document),
-        document=document,
-    )
+    tracking = _tracking(head.tracking, folder)
+    bare = Pipeline(head.name or Path(file).stem, folder, Storage(root), tracking, {}, document)
+    steps = {name: _step(name, fields, bare) for name, fields in head.steps.items()}
+    pipeline = replace(bare, steps=_in_order(steps, document))
     _check_inputs(pipeline)
     return pipeline
 
@@ -87,11 +84,18 @@ def _tracking(written: str | None, folder: Path) -> str | None:
     return uri
 
 
-def _step(name: str, fields: dict[str, Any], document: Document, folder: Path) -> Step:
+def _step(name: str, fields: dict[str, Any], pipeline: Pipeline) -> Step:
+    document, folder = pipeline.document, pipeline.folder
     kind = _stage_class(name, fields, document, folder)
     settings = {key: value for key, value in fields.items() if key != "stage" and value is not None}
     for key in fields.keys() - settings.keys() - {"stage", *keys_of(kind)}:
         settings[key] = None  # An empty value means the default, but not under a wrong key.
+    for key, value in settings.items():
+        if kind.takes.get(key) == "model" and str(value).startswith(PREFIX):
+            try:
+                settings[key] = pin(pipeline, value)
+            except SettingsError as error:
+                raise document.error(("steps", name, key), f"{name}: {error}") from None
     return Step(name, fields["stage"], validate(kind, settings, document, ("steps", name), folder))
 
 

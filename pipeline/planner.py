@@ -6,9 +6,10 @@ from typing import Literal
 
 from pipeline.inventory import list_sources, with_contents
 from pipeline.leases import close_abandoned_runs
-from pipeline.loading import Overrides, load
+from pipeline.loading import Overrides, check_split, load
 from pipeline.manifests import Recipe, Slot, last_recipe, recipe_of, slot_for
 from pipeline.spec import Pipeline, Step
+from stages.errors import SettingsError
 from stages.output import Output
 from stages.settings import Reference
 
@@ -70,3 +71,14 @@ def why_it_runs(pipeline: Pipeline, step: Step, recipe: Recipe, slot: Slot) -> s
     if recipe.sources != last.sources:
         changed.append("its source")
     return f"{', '.join(dict.fromkeys(changed))} changed" if changed else "unfinished"
+
+
+def finished_output(pipeline: Pipeline, reference: Reference) -> Output:
+    check_split(pipeline, reference)
+    planned, outputs = survey(pipeline, reference.step)
+    if reference.step not in outputs:
+        reason = planned[reference.step].reason
+        raise SettingsError(
+            f"{reference.step} is not up to date ({reason}); run the pipeline first."
+        )
+    return outputs[reference.step]

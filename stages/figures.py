@@ -8,11 +8,12 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
 MOST_NAMED_CLASSES = 40
+UNDRAWN = ("step", "data_wait_share", "memory_gb", "minutes_left")
 
 
 def curves(history: Sequence[Mapping[str, float]]) -> bytes:
     """A panel for each figure that training logged, against the step."""
-    names = [name for name in history[0] if name not in ("step", "data_wait_share")]
+    names = [name for name in history[-1] if name not in UNDRAWN]
     rows = -(-len(names) // 3)
     figure = Figure((11, 2.8 * rows), layout="constrained")
     for number, name in enumerate(names, 1):

@@ -14,8 +14,6 @@ from PIL import Image
 
 import pipeline
 from pipeline.loading import load
-from pipeline.planner import survey
-from stages.shards.dataset import Dataset
 
 COMMAND = str(Path(sys.executable).with_name("shardmill"))
 COLOURS = {"red": (220, 30, 30), "green": (30, 200, 30), "blue": (30, 30, 220)}
@@ -89,9 +87,8 @@ class Project:
         assert result.ok == expect_ok, {name: step.error for name, step in result.steps.items()}
         return result
 
-    def dataset(self, step="data", split=None, overrides=None):
-        loaded = load(self.file, overrides)
-        return Dataset(loaded.storage, survey(loaded, step)[1][step], split)
+    def dataset(self, step="data", split=None):
+        return pipeline.dataset(self.file, f"{step}.{split}" if split else step)
 
     def build(self, stage, source, **settings):
         """Runs one step. Returns its rows by source, rejected ones included."""

@@ -23,7 +23,7 @@ def read_archive(harvest: Harvest, stream: IO[bytes], keep: Keep) -> None:
     """Raises OSError or EOFError where the file is damaged, after reading all that comes before."""
     for record in ArchiveIterator(stream, parse_http=False):
         kind, declared = record.record_type, record.headers.get("Content-Type", "")
-        target = record.headers.get("WARC-Target-URI", "").strip("<>")
+        target = (record.headers.get("WARC-Target-URI") or "").strip("<>")
         try:
             if kind in CAPTURES and (url := resolve(target, target)):
                 _read_capture(harvest, record, url, keep)
@@ -46,7 +46,7 @@ def _body(record: WarcRecord, limit: int) -> bytes:
 
 
 def _read_capture(harvest: Harvest, record: WarcRecord, url: str, keep: Keep) -> None:
-    kind, charset, directives = record.headers.get("Content-Type", "").lower(), None, []
+    kind, charset, directives = (record.headers.get("Content-Type") or "").lower(), None, []
     if record.is_http:
         record.parse_http(auto_decode="all", quirks_mode=True)
         headers = record.http_headers

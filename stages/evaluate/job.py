@@ -1,13 +1,11 @@
 """What the evaluating worker does."""
 
 import json
-from collections.abc import Mapping
 from pkgutil import resolve_name
 
 import torch
 
 from cluster.errors import Failure
-from cluster.storage import Span, read
 from cluster.worker import Worker
 from stages.evaluate import TASKS
 from stages.evaluate.stage import Evaluate
@@ -15,7 +13,7 @@ from stages.evaluate.trial import Trial
 from stages.events import Artifact
 from stages.hashing import digest
 from stages.images.sheet import SHEET_SAMPLES
-from stages.models.files import load_model
+from stages.model_source import ModelPlace, load_from
 from stages.models.method import Captions
 from stages.output import Output
 from stages.pretrain.team import device_of
@@ -23,13 +21,11 @@ from stages.shards.dataset import Dataset
 
 
 @torch.inference_mode()
-def evaluate(
-    worker: Worker, settings: Evaluate, urls: Mapping[str, str], dataset: Dataset
-) -> Output:
+def evaluate(worker: Worker, settings: Evaluate, place: ModelPlace, dataset: Dataset) -> Output:
     if not len(dataset):
         raise Failure(f"{settings.from_} has no samples; give that split a larger share.")
     device = device_of(worker)
-    model = load_model(lambda name: read(Span(urls[name]))).to(device)
+    model = load_from(place).to(device)
     trial = Trial(settings, model, dataset, device, worker.send)
     metrics: dict[str, float] = {}
     for task in settings.tasks or ["zero_shot" if trial.rows[0].classes else "retrieval"]:

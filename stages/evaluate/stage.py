@@ -1,21 +1,19 @@
 """The `evaluate` stage."""
 
-import posixpath
 from collections.abc import Mapping
 from typing import Annotated, ClassVar
 
-from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from cluster.listing import File
 from cluster.worker import Deferred
 from stages.errors import SettingsError, suggest
 from stages.evaluate import TASKS
 from stages.labels.prompts import DEFAULT_PROMPTS, Prompts
+from stages.model_source import ModelName, model_source_files, place_of
 from stages.output import Output
-from stages.settings import Location, Reference, as_list
+from stages.settings import Reference, as_list
 from stages.stage import Context, Kind, Stage
-
-MODEL_FILES = ("config.json", "model.safetensors", "tokenizer.json")
 
 
 def _is_a_task(task: str) -> str:
@@ -24,10 +22,6 @@ def _is_a_task(task: str) -> str:
     return task
 
 
-Model = Annotated[
-    Annotated[Reference, Tag("step")] | Annotated[Location, Tag("folder")],
-    Discriminator(lambda value: "folder" if "/" in str(value) else "step"),
-]
 Tasks = Annotated[tuple[Annotated[str, AfterValidator(_is_a_task)], ...], BeforeValidator(as_list)]
 
 
@@ -37,8 +31,9 @@ class Evaluate(Stage):
     produces: ClassVar[Kind] = "scores"
     takes: ClassVar[Mapping[str, Kind]] = {"model": "model"}
 
-    model: Model
-    """A `pretrain` step, or an exported folder written with a slash, as in `./model`."""
+    model: ModelName
+    """A `pretrain` step, an exported folder written with a slash as in `./model`,
+    `models:/NAME@ALIAS`, or a CLIP or SigLIP model as `hf:ORG/NAME`."""
     from_: Reference = Field(alias="from")
     """The dataset to score on."""
     tasks: Tasks = ()
@@ -47,12 +42,7 @@ class Evaluate(Stage):
     """For `zero_shot`: a class is the mean embedding of these, with its name in place of `{}`."""
 
     def source_files(self) -> dict[str, list[File]]:
-        if isinstance(self.model, Reference):
-            return {}
-        files = [file for file in super().source_files()["model"] if file.name in MODEL_FILES]
-        for name in set(MODEL_FILES) - {file.name for file in files}:
-            raise SettingsError(f"{self.model} has no {name}; name an exported model.", "model")
-        return {"model": files}
+        return model_source_files("model", self.model)
 
     def check_input(self, setting: str, reference: Reference, earlier: Stage) -> None:
         super().check_input(setting, reference, earlier)
@@ -62,10 +52,6 @@ class Evaluate(Stage):
                 raise SettingsError(message, setting)
 
     def run(self, context: Context) -> Output:
-        if isinstance(self.model, Reference):
-            stored = context.inputs[self.model.step].files
-            model = {file.name: context.storage.url(file.path) for file in stored}
-        else:
-            model = {name: posixpath.join(self.model, name) for name in MODEL_FILES}
+        model = place_of(self.model, context)
         work = Deferred("stages.evaluate.job:evaluate", self, model, context.dataset(self.from_))
         return context.cluster.run_group(work, 1, context.log, context.storage)

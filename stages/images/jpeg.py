@@ -24,7 +24,8 @@ def exif(data: bytes) -> Image.Exif | None:
 
 def orientation(data: bytes) -> int:
     with suppress(Exception):
-        return int((exif(data) or {}).get(ExifTags.Base.Orientation, 1))
+        if tags := exif(data):
+            return int(tags.get(ExifTags.Base.Orientation, 1))
     return 1
 
 

@@ -7,6 +7,7 @@ class MethodEntry(NamedTuple):
     implementation: str
     sizes: tuple[str, ...]
     losses: tuple[str, ...]
+    needs_init: bool = False
 
 
 METHODS = {
@@ -14,5 +15,8 @@ METHODS = {
         "stages.models.coca:Coca",
         sizes=("tiny", "small", "b32", "base", "large", "full"),
         losses=("contrastive", "caption"),
+    ),
+    "clip": MethodEntry(
+        "stages.models.clip:Clip", sizes=("pretrained",), losses=("contrastive",), needs_init=True
     ),
 }

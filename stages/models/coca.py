@@ -1,11 +1,11 @@
 """CoCa: Contrastive Captioners are Image-Text Foundation Models (Yu et al., arXiv 2205.01917)."""
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, takewhile
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -16,11 +16,13 @@ from stages.models.layers import Block, Pooler
 from stages.models.method import Config, Encoded, Gather, Loss, Method, Recipe, Samples, Size
 from stages.models.objectives import contrastive_loss, token_loss
 from stages.models.packing import Packing, ranges, to_device
+from stages.models.pretrained import PretrainedTower, fetch_backbone
 from stages.models.tokenizer import Tokenizer
 from stages.models.towers import ConvTower, VisionTransformer
 
 INITIAL_TEMPERATURE = 0.07
 LOWEST_TEMPERATURE = 0.01
+LARGEST_USUAL_TOWER_SIZE = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,11 +33,14 @@ class CocaConfig(Config):
     """In each half of the decoder."""
     text_hidden: int
     queries: int
+    pretrained: Mapping[str, Any] | None = None
+    """Describes a borrowed image tower. Without one, the tower is one of the next two."""
     conv_widths: Sequence[int] = ()
-    """If given, the image tower is convolutional and the next three are unused."""
     patch: int = 0
     image_layers: int = 0
     image_hidden: int = 0
+    image_width: int = 0
+    """By default the text's."""
 
 
 _BASE = CocaConfig(
@@ -46,7 +51,10 @@ _LARGE = replace(_BASE, width=1024, heads=16, image_layers=24, image_hidden=4096
 _FULL = replace(
     _LARGE, width=1408, image_layers=40, image_hidden=6144, text_layers=18, text_hidden=5632
 )
-_B32 = replace(_BASE, image_size=224, patch=32, vocabulary=32_000, queries=32, text_layers=6)
+_B32 = replace(
+    _BASE, image_size=224, patch=32, image_width=768, vocabulary=32_000, queries=32,
+    width=512, heads=8, text_hidden=2048,
+)  # fmt: skip
 _SMALL = CocaConfig(
     image_size=128, vocabulary=8192, context=48, queries=16, conv_widths=(48, 96, 192, 256),
     width=256, heads=4, text_layers=2, text_hidden=1024,
@@ -73,7 +81,7 @@ class Texts(NamedTuple):
 
 
 class Batch(NamedTuple):
-    images: Tensor
+    pixels: Tensor
     texts: Texts
     valid: Tensor
     groups: Sequence[int]
@@ -109,13 +117,23 @@ def pack_tokens(
 
 def _collate(tokenizer: Tokenizer, context: int, samples: Samples) -> Batch:
     texts = pack_texts(tokenizer, context, samples.captions)
-    return Batch(samples.images, texts, samples.valid, samples.groups)
+    return Batch(samples.pixels, texts, samples.valid, samples.groups)
+
+
+def _tower(config: CocaConfig) -> ConvTower | VisionTransformer | PretrainedTower:
+    if config.pretrained:
+        return PretrainedTower(config.pretrained, config.image_size)
+    if config.conv_widths:
+        return ConvTower(config.image_size, config.conv_widths)
+    width = config.image_width or config.width
+    shape = (width, config.heads * width // config.width, config.image_hidden, config.image_layers)
+    return VisionTransformer(config.image_size, config.patch, *shape)
 
 
 class Coca(Method):
     sizes = {  # noqa: RUF012
         "tiny": Size(_TINY, Recipe(256, 1024, {"muon": 0.012, "adamw": 0.002})),
-        "small": Size(_SMALL, Recipe(256, 512, {"muon": 0.005, "adamw": 0.001})),
+        "small": Size(_SMALL, Recipe(256, 1024, {"muon": 0.005, "adamw": 0.001})),
         "b32": Size(_B32, Recipe(1024, 1024, _LARGE_LR)),
         "base": Size(_BASE, Recipe(4096, 256, _LARGE_LR, weight_decay=0.01)),
         "large": Size(_LARGE, Recipe(4096, 128, _LARGE_LR, weight_decay=0.01)),
@@ -126,12 +144,7 @@ class Coca(Method):
     def __init__(self, config: CocaConfig, tokenizer: Tokenizer) -> None:
         super().__init__(config, tokenizer)
         width, heads = config.width, config.heads
-        self.tower: ConvTower | VisionTransformer
-        if config.conv_widths:
-            self.tower = ConvTower(config.image_size, config.conv_widths)
-        else:
-            shape = (width, heads, config.image_hidden, config.image_layers)
-            self.tower = VisionTransformer(config.image_size, config.patch, *shape)
+        self.tower = _tower(config)
         self.caption_pooler = Pooler(self.tower.width, width, heads, config.queries)
         self.contrastive_pooler = Pooler(width, width, heads, 1)
 
@@ -143,14 +156,24 @@ class Coca(Method):
         self.multimodal = nn.ModuleList(block(cross=True) for _ in range(config.text_layers))
         self.head_norm = nn.LayerNorm(width)
         self.head = nn.Parameter(0.02 * torch.randn(config.vocabulary, width))
-        self.log_scale = nn.Parameter(torch.tensor(-math.log(INITIAL_TEMPERATURE)))
+        self.log_scale = nn.Parameter(torch.tensor([-math.log(INITIAL_TEMPERATURE)]))
+
+    @classmethod
+    def with_tower(
+        cls, config: CocaConfig, tokenizer: Tokenizer, name: str, image_size: int | None
+    ) -> Self:
+        described, weights = fetch_backbone(name)
+        size = image_size or min(described["image_size"], LARGEST_USUAL_TOWER_SIZE)
+        model = cls(replace(config, pretrained=described, image_size=size), tokenizer)
+        model.get_submodule("tower.backbone").load_state_dict(weights)
+        return model
 
     def collator(self) -> Callable[[Samples], Batch]:
         return partial(_collate, self.tokenizer, self.config.context)
 
     def forward(self, batch: Batch, objectives: Collection[str]) -> Encoded:
         texts, valid = batch.texts, batch.valid.to(self.head.dtype)
-        pooled_BQD = self.pool(batch.images, batch.groups)
+        pooled_BQD = self.pool(batch.pixels, batch.groups)
         states_TD = self.read(texts)
         encoded = {}
         if "contrastive" in objectives:

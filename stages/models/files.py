@@ -27,10 +27,10 @@ def to_safetensors(tensors: Mapping[str, Tensor]) -> bytes:
     )
 
 
-def model_files(method: str, model: Method) -> dict[str, bytes]:
+def model_files(method: str, model: Method, weights: Mapping[str, Tensor]) -> dict[str, bytes]:
     config = {"format": FORMAT, "method": method, "architecture": asdict(model.config)}
     return {
-        "model.safetensors": to_safetensors(model.state_dict()),
+        "model.safetensors": to_safetensors(weights),
         "config.json": json.dumps(config, indent=1).encode(),
         "tokenizer.json": model.tokenizer.description.encode(),
     }

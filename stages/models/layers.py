@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from stages.models.packing import Packing
 
 SMALL_ATTENTION = 300 * 300
+ABSORBED_COST_SHARE = 0.75
 
 
 def attend(q_BLD: Tensor, k_BSD: Tensor, v_BSD: Tensor, heads: int, causal: bool = False) -> Tensor:
@@ -60,9 +61,29 @@ class CrossAttention(nn.Module):
         self.out = linear(width, width, gain)
 
     def forward(self, x_TD: Tensor, packing: Packing, memory_BSD: Tensor) -> Tensor:
+        q_TD, (slots, width) = self.q(self.norm(x_TD)), memory_BSD.shape[1:]
+        if packing.length * (self.heads * slots + width) < ABSORBED_COST_SHARE * slots * width:
+            return self.out(self._absorbed(q_TD, packing, memory_BSD))
         k, v = self.kv(memory_BSD).chunk(2, -1)
-        mixed = attend(packing.pad(self.q(self.norm(x_TD))), k, v, self.heads)
-        return self.out(packing.unpad(mixed))
+        return self.out(packing.unpad(attend(packing.pad(q_TD), k, v, self.heads)))
+
+    def _absorbed(self, q_TD: Tensor, packing: Packing, memory_BSD: Tensor) -> Tensor:
+        """The same result, projecting a few tokens rather than a long memory.
+
+        The keys' bias shifts all of a query's scores alike, so the softmax drops it.
+        """
+        keys_HdD, values_HdD = self.kv.weight.unflatten(0, (2, self.heads, -1))
+        q_HTd = q_TD.unflatten(1, (self.heads, -1)).transpose(0, 1) * keys_HdD.shape[1] ** -0.5
+        probes_BND = packing.pad((q_HTd @ keys_HdD).transpose(0, 1).flatten(1)).view(
+            packing.rows, -1, q_TD.shape[1]
+        )
+        scores = probes_BND @ memory_BSD.mT
+        read_BND = scores.softmax(-1, dtype=scores.dtype) @ memory_BSD
+        read_THD = packing.unpad(read_BND.view(packing.rows, packing.length, -1)).unflatten(
+            1, (self.heads, -1)
+        )
+        mixed_TD = (read_THD.transpose(0, 1) @ values_HdD.mT).transpose(0, 1).flatten(1)
+        return mixed_TD + self.kv.bias.chunk(2)[1].to(mixed_TD.dtype)
 
 
 class Block(nn.Module):
@@ -104,3 +125,14 @@ class Pooler(nn.Module):
         # Free queries need no projection: it would be one more learned constant.
         q = self.queries.to(k.dtype).expand(len(k), -1, -1)
         return self.norm(self.out(attend(q, k, v, self.heads)))
+
+
+def repeated_blocks(model: nn.Module) -> list[nn.Module]:
+    """The outermost layers that a model stacks, ours or a library's."""
+    blocks = []
+    for child in model.children():
+        stacked = (
+            isinstance(child, nn.ModuleList | nn.Sequential) and len({type(x) for x in child}) == 1
+        )
+        blocks += list(child.children()) if stacked else repeated_blocks(child)
+    return blocks

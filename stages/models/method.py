@@ -1,25 +1,34 @@
 """What the training loop and the tasks ask of a model."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, Protocol, runtime_checkable
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, NamedTuple, Protocol, Self, runtime_checkable
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+from cluster.errors import Failure
+from stages.models.pretrained import PretrainedTower
 from stages.models.tokenizer import Tokenizer
 
 
 class Samples(NamedTuple):
     """A micro-batch, as the loader gives it."""
 
-    images: Tensor
-    """uint8, batch x height x width x RGB."""
+    pixels: Tensor
+    """uint8, batch x height x width x RGBX, or a frozen tower's features in their place."""
     captions: Sequence[str]
     valid: Tensor
     """False where a sample could not be read. It keeps its place and adds nothing to a loss."""
     groups: Sequence[int]
     """The sizes of the fixed groups in it, over which batch statistics are taken."""
+
+    @property
+    def images(self) -> Tensor:
+        """A view without the fourth channel, which is only there to make copies fast."""
+        return self.pixels[..., :3]
 
 
 class Loss(NamedTuple):
@@ -41,6 +50,8 @@ class Config:
     image_size: int
     vocabulary: int
     context: int
+    size: str = ""
+    """The size that it was made from, whose recipe trains it."""
 
 
 @dataclass(frozen=True)
@@ -49,9 +60,11 @@ class Recipe:
 
     batch_size: int
     micro_batch_size: int
+    """On an 80 GB GPU."""
     lr: Mapping[str, float]
     """By optimiser."""
     weight_decay: float = 0.1
+    optimizer: str = "muon"
 
 
 class Size(NamedTuple):
@@ -69,6 +82,39 @@ class Method(nn.Module, ABC):
         super().__init__()
         self.config = config
         self.tokenizer = tokenizer
+
+    @classmethod
+    def with_tower(
+        cls, config: Any, tokenizer: Tokenizer, name: str, image_size: int | None
+    ) -> Self:
+        """A new model around a pretrained image backbone."""
+        raise Failure("This method takes no image_tower.")
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.sizes[self.config.size or next(iter(self.sizes))].recipe
+
+    def resized(self, image_size: int) -> Self:
+        """The same model for images of another size. Square tables of positions are stretched."""
+        model = type(self)(replace(self.config, image_size=image_size), self.tokenizer)
+        weights = self.state_dict()
+        for name, wanted in model.state_dict().items():
+            if weights[name].shape != wanted.shape:
+                grid = weights[name].T.unflatten(1, (math.isqrt(len(weights[name])), -1))
+                stretched = F.interpolate(grid[None], math.isqrt(len(wanted)), mode="bicubic")
+                weights[name] = stretched[0].flatten(1).T
+        model.load_state_dict(weights)
+        return model
+
+    def pretrained_weights(self) -> list[nn.Parameter]:
+        """Those of a borrowed tower, which stay frozen or learn at a rate of their own."""
+        towers = (part for part in self.modules() if isinstance(part, PretrainedTower))
+        return [weight for tower in towers for weight in tower.parameters()]
+
+    def frozen_tower(self) -> PretrainedTower | None:
+        """If there is one, `forward` takes its features in place of pixels too."""
+        towers = (part for part in self.modules() if isinstance(part, PretrainedTower))
+        return next((t for t in towers if not any(w.requires_grad for w in t.parameters())), None)
 
     @abstractmethod
     def collator(self) -> Callable[[Samples], Any]:

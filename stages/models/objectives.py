@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from stages.models.method import Gather, Loss
@@ -19,6 +20,18 @@ def contrastive_loss(images_BD: Tensor, texts_BD: Tensor, valid_B: Tensor, gathe
     to_texts = torch.addmm(hidden_N, images_BD, texts_ND.T).logsumexp(1)
     to_images = torch.addmm(hidden_N, texts_BD, images_ND.T).logsumexp(1)
     per_sample = to_texts + to_images - 2 * (images_BD * texts_BD).sum(1)
+    return Loss((per_sample * valid_B).sum(), valid_B.sum())
+
+
+def sigmoid_loss(
+    images_BD: Tensor, texts_BD: Tensor, valid_B: Tensor, bias_B: Tensor, gather: Gather
+) -> Loss:
+    """SigLIP's: each of this worker's images says yes to its own text and no to every other."""
+    everything = gather(torch.cat([texts_BD, valid_B[:, None]], dim=1))
+    logits = torch.addmm(bias_B[:, None], images_BD, everything[:, :-1].T)
+    # Saying yes to a logit x costs x less than saying no.
+    own = (images_BD * texts_BD).sum(1) + bias_B
+    per_sample = F.softplus(logits) @ everything[:, -1].detach() - own
     return Loss((per_sample * valid_B).sum(), valid_B.sum())
 
 

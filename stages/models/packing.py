@@ -1,6 +1,7 @@
 """Sequences of unequal length, laid end to end so that linear layers never see padding."""
 
-from typing import Any, NamedTuple, Self, TypeVar, cast
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 import torch
@@ -54,11 +55,14 @@ def ranges(starts: NDArray[np.int64], lengths: NDArray[np.int64]) -> NDArray[np.
     return np.repeat(starts - ends + lengths, lengths) + np.arange(ends[-1])
 
 
-def to_device(batch: Nested, device: torch.device) -> Nested:
-    """Moves the tensors in nested named tuples."""
+def map_tensors(function: Callable[[Tensor], Tensor], batch: Any) -> Any:
+    """Over nested named tuples."""
     if isinstance(batch, Tensor):
-        return cast(Nested, batch.to(device, non_blocking=True))
-    if hasattr(batch, "_fields"):
-        fields: Any = batch
-        return fields._make(to_device(field, device) for field in fields)
-    return batch
+        return function(batch)
+    return (
+        batch._make(map_tensors(function, x) for x in batch) if hasattr(batch, "_make") else batch
+    )
+
+
+def to_device(batch: Nested, device: torch.device) -> Nested:
+    return map_tensors(lambda tensor: tensor.to(device, non_blocking=True), batch)

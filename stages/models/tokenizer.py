@@ -15,6 +15,8 @@ class Tokenizer:
     def __init__(self, description: str) -> None:
         self.description = description
         self._bpe = tokenizers.Tokenizer.from_str(description)
+        self._bpe.no_padding()
+        self._bpe.no_truncation()
         words: int = self._bpe.get_vocab_size()
         self.start, self.end, self.cls = words, words + 1, words + 2
         self.size = words + 3

@@ -15,7 +15,7 @@ def centred(images_BHWC: Tensor, full: torch.dtype) -> Tensor:
     device = images_BHWC.device.type
     lowered = torch.is_autocast_enabled(device)
     dtype = torch.get_autocast_dtype(device) if lowered else full
-    return images_BHWC.to(dtype).sub_(128).div_(64)  # Both steps are exact in bfloat16.
+    return images_BHWC[..., :3].to(dtype).sub_(128).div_(64)  # Both steps are exact in bfloat16.
 
 
 class ConvTower(nn.Module):
@@ -55,7 +55,8 @@ class VisionTransformer(nn.Module):
         self.norm = nn.LayerNorm(width)
 
     def forward(self, images_BHWC: Tensor, groups: Sequence[int]) -> Tensor:
-        patches = images_BHWC.unfold(1, self.patch, self.patch).unfold(2, self.patch, self.patch)
-        flat = centred(patches.flatten(3).flatten(1, 2), self.positions.dtype)
+        grid = centred(images_BHWC, self.positions.dtype)
+        patches = grid.unfold(1, self.patch, self.patch).unfold(2, self.patch, self.patch)
+        flat = patches.permute(0, 1, 2, 4, 5, 3).flatten(3).flatten(1, 2)
         tokens = self.embed(flat) + self.positions
         return self.norm(self.blocks(tokens))

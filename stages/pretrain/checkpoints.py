@@ -4,6 +4,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 import safetensors.torch
+from torch import Tensor
 
 from cluster.storage import Storage, Stored, unique_name
 from stages.models.files import to_safetensors
@@ -25,16 +26,38 @@ class Checkpoints:
     folder: str
 
     def save(self, trainer: Trainer, position: Position) -> None:
+        state = trainer.state()
         if trainer.team.rank != 0:
             return
         stem = f"{self.folder}/{position.step:012}"
-        path = f"{stem}-{unique_name()}.safetensors"
-        tensors = self.storage.write(path, to_safetensors(trainer.state()))
+        tensors = self.storage.write(f"{stem}-{unique_name()}.safetensors", to_safetensors(state))
         commit(self.storage, f"{stem}.json", Checkpoint(position=position, tensors=tensors))
-        oldest_kept = self.storage.records(self.folder)[-KEPT:][0].removesuffix(".json")
-        for path in self.storage.sizes(self.folder):
-            if path < oldest_kept and path.endswith((".json", ".safetensors")):
-                self.storage.remove(path)
+        self._prune()
+
+    def save_best(self, trainer: Trainer, step: int) -> None:
+        """It counts once a checkpoint names its step."""
+        if weights := trainer.weights():
+            self.storage.write(self._best_path(step), to_safetensors(weights))
+
+    def best(self, step: int) -> dict[str, Tensor]:
+        return safetensors.torch.load(self.storage.read(self._best_path(step)))
+
+    def _best_path(self, step: int) -> str:
+        return f"{self.folder}/best/{step:012}.safetensors"
+
+    def _prune(self) -> None:
+        oldest = self.storage.records(self.folder)[-KEPT:][0]
+        with suppress(FileNotFoundError):  # Another run of the same step may be pruning too.
+            best = self._best_path(parse(Checkpoint, self.storage.read(oldest)).position.best_step)
+            older = [path for path in self.storage.sizes(f"{self.folder}/best") if path < best]
+            older += [
+                path
+                for path in self.storage.sizes(self.folder)
+                if path < oldest.removesuffix(".json")
+            ]
+            for path in older:
+                if not path.endswith(".partial"):
+                    self.storage.remove(path)
 
     def resume(self, trainer: Trainer) -> Position:
         """Restores the latest whole checkpoint, if there is one."""

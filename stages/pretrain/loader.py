@@ -2,29 +2,44 @@
 
 import mmap
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, count
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
-from cluster.storage import read_all
+from cluster.storage import Span, read, read_all
 from stages.errors import Rejected
 from stages.images.canvas import canvas_side, to_canvas
 from stages.models.method import Samples
 from stages.pretrain.order import BatchOrder
 from stages.pretrain.shares import micro_batches, source_counts
 from stages.shards.dataset import Dataset
+from stages.shards.disk_cache import DiskCache
 from stages.shards.random_access import RandomAccess
 
 Canvas = NDArray[np.uint8]
+PREFETCH_STEPS, PREFETCH_EVERY = 64, 16
+
+
+class Choice(NamedTuple):
+    """One worker's samples in a step, and how each is to be seen."""
+
+    samples: list[tuple[int, int]]
+    """The source and the row."""
+    captions: list[str]
+    corners: list[list[int]]
+    """The top and left of the crop in the canvas."""
+    mirrored: list[bool]
 
 
 class Loader:
-    """`loader[step]` is one worker's part of that step's batch, as micro-batches.
+    """`loader[step]` is one worker's part of that step's batch, as a list of micro-batches.
 
     The samples and their augmentation depend on the seed and the step alone. Decoded images are
-    kept if all of them fit in `cache_bytes`.
+    kept if all of them fit in `cache_bytes`. `features`, by view and sample, replace the pixels.
     """
 
     def __init__(
@@ -34,14 +49,20 @@ class Loader:
         batch_size: int,
         image_size: int,
         seed: int = 0,
+        crop: bool = True,
         flip: bool = False,
         rank: int = 0,
         workers: int = 1,
         micro_batch_size: int | None = None,
         cache_bytes: int = 0,
+        disk_cache: DiskCache | None = None,
+        features: Tensor | None = None,
     ) -> None:
-        self.batch_size, self.image_size, self.seed, self.flip = batch_size, image_size, seed, flip
+        self.batch_size, self.image_size, self.seed = batch_size, image_size, seed
+        self.crop, self.flip, self.disk_cache = crop, flip, disk_cache
         self.rows = [len(dataset) for dataset, _ in sources]
+        if not all(self.rows):
+            raise ValueError("A source has no samples.")
         self.counts = source_counts(batch_size, [share for _, share in sources])
         self.order = BatchOrder(self.rows, self.counts, seed)
         limit = micro_batch_size or batch_size
@@ -49,48 +70,91 @@ class Loader:
         self.places = slice(start, start + sum(map(sum, self._micro_batches)))
         self._readers = [RandomAccess(dataset) for dataset, _ in sources]
         self._firsts = [0, *accumulate(self.rows)]
-        self._cache = _Cache.within(cache_bytes, sum(self.rows), canvas_side(image_size))
+        self._features = features
+        self._cache = _Cache.within(
+            cache_bytes * (features is None), sum(self.rows), canvas_side(image_size)
+        )
 
     def __getitem__(self, step: int) -> list[Samples]:
-        sources, rows = self.order.at(step, self.places)
-        chosen = list(zip(sources.tolist(), rows.tolist(), strict=True))
-        draws = np.random.default_rng([self.seed, step]).random((self.batch_size, 4))[self.places]
-        size = self.image_size
-        offsets = (draws[:, :2] * (canvas_side(size) - size + 1)).astype(int).tolist()
+        choice = self.choose(step)
+        if self._features is None:
+            return self.divide(choice, *self.pixels(choice))
+        numbers = [self._firsts[source] + row for source, row in choice.samples]
+        views = torch.tensor(choice.mirrored) * self._features.shape[1] + torch.tensor(numbers)
+        features = self._features.flatten(0, 1).index_select(0, views)
+        return self.divide(choice, features, features[:, 0].any(1))
 
-        images = np.zeros((len(chosen), size, size, 4), np.uint8)
-        valid = np.zeros(len(chosen), bool)
-        # As whole pixels, which NumPy crops and mirrors four times faster than single bytes.
-        pixels = images.view(np.uint32)
-        for place, canvas in self._canvases(chosen):
-            top, left = offsets[place]
-            view = canvas.view(np.uint32)[top : top + size, left : left + size]
-            pixels[place] = view[:, ::-1] if self.flip and draws[place, 2] < 0.5 else view
-            valid[place] = True
+    def __iter__(self) -> Iterator[list[Samples]]:
+        """From step 0, without end."""
+        return map(self.__getitem__, count())
+
+    def choose(self, step: int) -> Choice:
+        if self.disk_cache and step % PREFETCH_EVERY == 0:
+            self.disk_cache.want(
+                span.url for span in self._spans(self._samples(step + PREFETCH_STEPS))
+            )
+        samples = self._samples(step)
+        draws = np.random.default_rng([self.seed, step]).random((self.batch_size, 4))[self.places]
+        slack = canvas_side(self.image_size) - self.image_size
+        corners = draws[:, :2] * (slack + 1) if self.crop else np.full((len(draws), 2), slack // 2)
         captions = []
-        for (source, row), draw in zip(chosen, draws[:, 3].tolist(), strict=True):
+        for (source, row), draw in zip(samples, draws[:, 3].tolist(), strict=True):
             choices = self._readers[source].captions(row)
             captions.append(choices[int(draw * len(choices))])
-        valid &= list(map(bool, captions))
+        return Choice(
+            samples,
+            captions,
+            corners.astype(int).tolist(),
+            (self.flip & (draws[:, 2] < 0.5)).tolist(),
+        )
 
+    def files(self, samples: Sequence[tuple[int, int]]) -> Iterator[bytes]:
+        spans = self._spans(samples)
+        if self.disk_cache:
+            self.disk_cache.want(span.url for span in spans)
+        return read_all(spans, self.disk_cache.read if self.disk_cache else read)
+
+    def pixels(self, choice: Choice) -> tuple[Tensor, Tensor]:
+        """The RGBX views, and which of them could be read."""
+        size = self.image_size
+        images = np.empty((len(choice.samples), size, size, 4), np.uint8)
+        valid = np.zeros(len(images), bool)
+        # As whole pixels, which NumPy crops and mirrors several times faster than single bytes.
+        views = images.view(np.uint32)[..., 0]
+        for place, canvas in self._canvases(choice.samples):
+            top, left = choice.corners[place]
+            view = canvas.view(np.uint32)[top : top + size, left : left + size, 0]
+            views[place] = view[:, ::-1] if choice.mirrored[place] else view
+            valid[place] = True
+        images[~valid] = 0
+        return torch.from_numpy(images), torch.from_numpy(valid)
+
+    def divide(self, choice: Choice, pixels: Tensor, readable: Tensor) -> list[Samples]:
+        valid = readable & torch.tensor(list(map(bool, choice.captions)))
         samples, start = [], 0
         for groups in self._micro_batches:
             own = slice(start, start := start + sum(groups))
-            rgb = torch.from_numpy(images[own])[..., :3]
-            samples.append(Samples(rgb, captions[own], torch.from_numpy(valid[own]), groups))
+            samples.append(Samples(pixels[own], choice.captions[own], valid[own], groups))
         return samples
 
-    def _canvases(self, chosen: Sequence[tuple[int, int]]) -> Iterator[tuple[int, Canvas]]:
+    def _samples(self, step: int) -> list[tuple[int, int]]:
+        sources, rows = self.order.at(step, self.places)
+        return list(zip(sources.tolist(), rows.tolist(), strict=True))
+
+    def _spans(self, samples: Sequence[tuple[int, int]]) -> list[Span]:
+        return [self._readers[source].image(row) for source, row in samples]
+
+    def _canvases(self, samples: Sequence[tuple[int, int]]) -> Iterator[tuple[int, Canvas]]:
         """Each readable sample's place and canvas."""
         unread = []
-        for place, (source, row) in enumerate(chosen):
+        for place, (source, row) in enumerate(samples):
             number = self._firsts[source] + row
             if self._cache and self._cache.filled[number]:
                 yield place, self._cache.canvases[number]
             else:
-                unread.append((place, number, self._readers[source].image(row)))
-        files = read_all([span for _, _, span in unread])
-        for (place, number, _), data in zip(unread, files, strict=True):
+                unread.append((place, number))
+        files = self.files([samples[place] for place, _ in unread])
+        for (place, number), data in zip(unread, files, strict=True):
             try:
                 canvas = to_canvas(data, self.image_size)
             except Rejected:

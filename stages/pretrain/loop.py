@@ -1,6 +1,8 @@
 """The training loop: plain torch, so that it also runs where Ray and MLflow are absent."""
 
 import math
+import resource
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -15,7 +17,9 @@ from stages.pretrain.trainer import Trainer
 
 DECAY_SHARE = 0.7
 REPORT_SECONDS = 1.0
+METRICS_SECONDS = 10
 CURVE_POINTS = 200
+REVIEWS = 10
 FEWEST_CHECKPOINT_SECONDS = 10.0
 CHECKPOINT_TIME_SHARE = 0.02
 
@@ -27,6 +31,9 @@ class Position:
     step: int = 0
     seconds: float = 0.0
     history: list[dict[str, float]] = field(default_factory=list)
+    best_step: int = 0
+    """Where the validation loss was lowest, or 0 before it has been measured."""
+    best_loss: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -57,41 +64,45 @@ class Loop:
     batch_size: int
     log: Log
     save: Callable[[Position], None]
-    checkpoint_every: int | None = None
+    review: Callable[[Position], bool] = lambda position: False
+    """Called after each tenth of the budget. It returns whether a checkpoint is wanted."""
+    checkpoint_steps: int | None = None
+    checkpoint_seconds: float | None = None
+    """By default as often as a small share of the time allows."""
 
     def run(self, batches: Iterator[Sequence[Any]], position: Position) -> None:
         """Trains to the end of the budget, on batches that start at the position's step."""
         window = _Window(position)
-        checkpoint_due = position.seconds + FEWEST_CHECKPOINT_SECONDS
+        checkpoint_due = position.seconds + (self.checkpoint_seconds or FEWEST_CHECKPOINT_SECONDS)
         started = time.monotonic() - position.seconds
-        while self.schedule.share_done(position) < 1:
+        while (before := self.schedule.share_done(position)) < 1:
             asked = time.monotonic()
             micro_batches = next(batches)
             window.waited += time.monotonic() - asked
             lr = self.schedule.rate(position)
             window.figures.append(self.trainer.step(micro_batches, lr))
             position.step += 1
-            position.seconds, checkpoint_due = self.trainer.team.agree(
-                time.monotonic() - started, checkpoint_due
-            )
+            clock = time.monotonic() - started
+            position.seconds, checkpoint_due = self.trainer.team.agree(clock, checkpoint_due)
 
-            done = self.schedule.share_done(position)
-            by_count = self.checkpoint_every and position.step % self.checkpoint_every == 0
+            done = min(1, self.schedule.share_done(position))
+            by_count = self.checkpoint_steps and position.step % self.checkpoint_steps == 0
             saving = by_count or position.seconds >= checkpoint_due
-            on_curve = done * CURVE_POINTS >= len(position.history) + 1
-            if (
-                done >= 1
-                or saving
-                or on_curve
-                or position.seconds - window.seconds >= REPORT_SECONDS
-            ):
-                self._report(window, position, lr, on_curve or done >= 1)
+            on_curve = done == 1 or _passes_a_mark(before, done, 1 / CURVE_POINTS)
+            if saving or on_curve or position.seconds - window.seconds >= REPORT_SECONDS:
+                self._report(window, position, lr, on_curve)
                 window = _Window(position)
+            if done == 1 or (on_curve and _passes_a_mark(before, done, 1 / REVIEWS)):
+                saving = self.review(position) or saving
             if saving and done < 1:
-                before = time.monotonic()
-                self.save(position)
-                pause = (time.monotonic() - before) / CHECKPOINT_TIME_SHARE
-                checkpoint_due = position.seconds + max(FEWEST_CHECKPOINT_SECONDS, pause)
+                checkpoint_due = position.seconds + self._checkpoint(position)
+
+    def _checkpoint(self, position: Position) -> float:
+        """Returns the seconds until the next is due."""
+        started = time.monotonic()
+        self.save(position)
+        affordable = (time.monotonic() - started) / CHECKPOINT_TIME_SHARE
+        return self.checkpoint_seconds or max(FEWEST_CHECKPOINT_SECONDS, affordable)
 
     def _report(self, window: "_Window", position: Position, lr: float, on_curve: bool) -> None:
         """Also the only place that waits for the device, and so where a bad loss is noticed."""
@@ -103,19 +114,34 @@ class Loop:
                 f"The loss or its gradient is not finite at step {step:,}. Lower lr or lengthen "
                 "warmup. The last good checkpoint is kept."
             )
-        seconds = max(position.seconds - window.seconds, 1e-9)
+        seconds, done = (
+            max(position.seconds - window.seconds, 1e-9),
+            min(1, self.schedule.share_done(position)),
+        )
         values = dict(zip(names, table.mean(0).tolist(), strict=True)) | {
             "lr": lr,
             "samples_per_second": len(table) * self.batch_size / seconds,
             "data_wait_share": window.waited / seconds,
+            "memory_gb": _peak_memory(self.trainer.team.device) / 1e9,
+            "minutes_left": position.seconds * (1 - done) / done / 60,
         }
-        done = min(1, self.schedule.share_done(position))
         if on_curve:
             position.history.append({"step": position.step} | values)
-        if on_curve or math.floor(position.seconds / 10) > math.floor(window.seconds / 10):
+        if on_curve or _passes_a_mark(window.seconds, position.seconds, METRICS_SECONDS):
             self.log(Metrics(values, position.step))
         summary = f"step {position.step:,}, loss {values['loss']:.3f}"
         self.log(Progress(done, 1, f"{summary}, {values['samples_per_second']:,.0f} samples/s"))
+
+
+def _passes_a_mark(before: float, after: float, spacing: float) -> bool:
+    return math.floor(after / spacing + 1e-9) > math.floor(before / spacing + 1e-9)
+
+
+def _peak_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else peak * 1024
 
 
 class _Window:

@@ -2,12 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import AdamW, Optimizer
+
+from stages.models.method import Method
+from stages.pretrain.sharding import is_sharded, laid_out_like, whole
 
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 NEWTON_SCHULZ_STEPS = 4
@@ -38,11 +40,15 @@ class Muon(Optimizer):
             gradients = [weight.grad for weight in weights]
             momenta = [self.state[weight]["momentum"] for weight in weights]
             torch._foreach_lerp_(momenta, gradients, 1 - MOMENTUM)
-            ahead = torch.stack(torch._foreach_lerp(gradients, momenta, MOMENTUM)).flatten(2)
-            updates = _orthogonalise(ahead, self.dtype).to(ahead.dtype).unflatten(2, shape[1:])
+            looks = torch._foreach_lerp(gradients, momenta, MOMENTUM)
+            ahead = torch.stack([whole(look) for look in looks]).flatten(2)
+            stacked = _orthogonalise(ahead, self.dtype).to(ahead.dtype).contiguous()
+            updates = list(stacked.view(-1, *shape))
+            if is_sharded(weights[0]):
+                updates = list(map(laid_out_like, updates, weights))
             rate = group["lr"] * 0.2 * max(ahead.shape[1:]) ** 0.5
             torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
-            torch._foreach_add_(weights, updates.contiguous().unbind(), alpha=-rate)
+            torch._foreach_add_(weights, updates, alpha=-rate)
 
 
 def _orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
@@ -57,16 +63,23 @@ def _orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def build_optimizers(
-    model: nn.Module, name: str, weight_decay: float, dtype: torch.dtype
+    model: Method, name: str, weight_decay: float, dtype: torch.dtype, tower_rate: float = 1
 ) -> list[Optimizer]:
-    """Each group's `rate` multiplies the learning rate. Only hidden matrices decay."""
+    """Each group's `rate` multiplies the learning rate. Only our own hidden matrices decay."""
     layers = (layer for layer in model.modules() if isinstance(layer, nn.Linear | nn.Conv2d))
-    matrices = [layer.weight for layer in layers if layer.weight.requires_grad]
-    chosen = set(map(id, matrices))
-    others = [p for p in model.parameters() if p.requires_grad and id(p) not in chosen]
-    adamw = partial(AdamW, betas=(0.9, 0.98), eps=1e-6, weight_decay=0.0, fused=True)
+    kinds = {id(layer.weight): "matrix" for layer in layers}
+    kinds |= dict.fromkeys(map(id, model.pretrained_weights()), "tower")
+    weights = defaultdict(list)
+    for weight in model.parameters():
+        if weight.requires_grad:
+            weights[kinds.get(id(weight), "other")].append(weight)
+    groups: list[dict[str, Any]] = [
+        {"params": weights["other"], "rate": ADAMW_RATE_BESIDE_MUON if name == "muon" else 1.0},
+        {"params": weights["tower"], "rate": tower_rate},
+    ]
+    optimizers: list[Optimizer] = []
     if name == "muon":
-        rest = adamw([{"params": others, "rate": ADAMW_RATE_BESIDE_MUON}])
-        return [Muon(matrices, weight_decay, dtype), rest]
-    decaying = {"params": matrices, "rate": 1.0, "weight_decay": weight_decay}
-    return [adamw([decaying, {"params": others, "rate": 1.0}])]
+        optimizers.append(Muon(weights["matrix"], weight_decay, dtype))
+    else:
+        groups.append({"params": weights["matrix"], "rate": 1.0, "weight_decay": weight_decay})
+    return [*optimizers, AdamW(groups, betas=(0.9, 0.98), eps=1e-6, weight_decay=0.0, fused=True)]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 
 LARGEST_GROUP = 64
 FEWEST_GROUPS = 4
@@ -46,5 +47,7 @@ def micro_batches(
     held = even_parts(len(groups), workers)
     first = sum(held[:rank])
     own = groups[first : first + held[rank]]
-    at_once = max(1, limit // groups[0])
-    return sum(groups[:first]), [own[i : i + at_once] for i in range(0, len(own), at_once)]
+    # As many on every worker, since sharded workers exchange weights in each.
+    parts = min(held[-1], math.ceil(held[0] / max(1, limit // groups[0])))
+    ends = [0, *accumulate(even_parts(len(own), parts))]
+    return sum(groups[:first]), [own[start:end] for start, end in pairwise(ends)]

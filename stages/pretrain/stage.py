@@ -1,12 +1,14 @@
 """The `pretrain` stage."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
+from cluster.listing import File
 from cluster.worker import Deferred
 from stages.errors import suggest
+from stages.model_source import ModelName, model_source_files, place_of
 from stages.models import METHODS
 from stages.output import Output
 from stages.pretrain.shares import check_batch, group_sizes
@@ -30,18 +32,35 @@ Shares = Annotated[
 
 
 class Pretrain(Stage):
-    """Trains a model from scratch on one or more datasets."""
+    """Trains a model on one or more datasets, from scratch or from pretrained weights."""
 
     produces: ClassVar[Kind] = "model"
-    incidental = frozenset({"workers", "micro_batch_size", "checkpoint_every"})
+    takes: ClassVar[Mapping[str, Kind]] = {"init": "model"}
+    incidental = frozenset(
+        {"workers", "micro_batch_size", "sharding", "activation_checkpointing", "compile"}
+        | {"checkpoint_every", "checkpoint_minutes", "disk_cache_gb"}
+    )
     alternatives = frozenset({"max_steps", "epochs", "minutes"})
 
     method: str
-    """`coca`."""
+    """`coca`, or `clip` to fine-tune a Hugging Face CLIP or SigLIP model named in `init`."""
     from_: Shares = Field(alias="from")
     """A step, a list of steps with equal shares of every batch, or each step with its share."""
-    size: str = "tiny"
-    """One of the method's sizes."""
+    size: str | None = None
+    """One of the method's sizes. By default its smallest."""
+    init: ModelName | None = None
+    """Start from this model, with its architecture and tokenizer: a step, an exported folder
+    written with a slash, `models:/NAME@ALIAS` or `hf:ORG/NAME`."""
+    image_tower: str | None = Field(None, pattern=r"^(hf|timm):.+")
+    """A pretrained backbone, as `hf:ORG/NAME` or `timm:NAME`, in place of the size's own tower."""
+    freeze_tower: bool = True
+    """Keep that backbone as it is. Its features are then computed once, if they fit in memory."""
+    tower_lr: float = Field(2e-5, gt=0)
+    """Its peak learning rate, if it is not frozen."""
+    validation: Reference | None = None
+    """A dataset whose loss is measured after each tenth of the budget."""
+    keep: Literal["best", "last"] = "best"
+    """With `validation`: which weights become the step's model."""
     max_steps: int | None = Field(None, ge=1)
     """A budget in optimiser steps."""
     epochs: float | None = Field(None, gt=0)
@@ -54,10 +73,10 @@ class Pretrain(Stage):
     """The most samples that a worker encodes at once. Lower it if memory runs out."""
     workers: int | None = Field(None, ge=1)
     """Training processes. By default one for each GPU, or one that uses all the cores."""
-    optimizer: Literal["muon", "adamw"] = "muon"
-    """Muon trains the hidden matrices and leaves the rest to AdamW."""
+    optimizer: Literal["muon", "adamw"] | None = None
+    """Muon trains the hidden matrices, and AdamW the rest. By default `muon` for `coca`."""
     lr: float | None = Field(None, gt=0)
-    """The peak learning rate. By default the size's own for the optimiser."""
+    """The peak learning rate. By default the size's own, or 0.3 of it with `init`."""
     warmup: float = Field(0.05, ge=0)
     """A share of the budget if below 1, and otherwise a number of steps."""
     weight_decay: float | None = Field(None, ge=0)
@@ -70,8 +89,20 @@ class Pretrain(Stage):
     """Mirror half of the images. It helps on photos and harms on writing."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """`auto` is bf16 where the hardware has it. Weights and losses are always fp32."""
+    sharding: Literal["auto", "ddp", "fsdp"] = "auto"
+    """`fsdp` spreads weights and optimiser state over the workers, as `auto` does from 600M."""
+    activation_checkpointing: bool | None = None
+    """Recompute each block in the backward pass, to save memory. By default from 600M weights."""
+    compile: bool | None = None
+    """Use `torch.compile`. By default on a GPU, from 50M weights and 2,000 steps or 5 minutes."""
+    gpu_decode: bool = False
+    """Decode JPEGs on the GPU, for machines with very few cores."""
+    disk_cache_gb: float | None = Field(None, ge=0)
+    """Each machine's room for copies of remote tars. By default half its free temporary space."""
     checkpoint_every: int | None = Field(None, ge=1)
-    """In steps. Checkpoints are also written by the clock, as often as 2% of the time allows."""
+    """Write a checkpoint after this many steps, as well as by the clock."""
+    checkpoint_minutes: float | None = Field(None, gt=0)
+    """By default as often as 2% of the time allows, and at most every ten seconds."""
     seed: int = Field(0, ge=0, lt=2**63)
     """Decides the first weights, the order of the samples and their augmentation."""
 
@@ -104,21 +135,36 @@ class Pretrain(Stage):
         budgets = [name for name in sorted(self.alternatives) if getattr(self, name) is not None]
         if len(budgets) > 1:
             raise ValueError(f"{' and '.join(budgets)} are each a budget; keep one")
+        if self.init and (self.size or self.image_tower):
+            raise ValueError("init decides the architecture; leave out size and image_tower")
+        if METHODS[self.method].needs_init and not self.init:
+            raise ValueError(f"{self.method} starts from a pretrained model; name one with init")
+        if self.init and self.init.startswith("hf:") and not METHODS[self.method].needs_init:
+            raise ValueError("a Hugging Face model goes in image_tower, or needs method: clip")
         if self.batch_size:
             check_batch(self.batch_size, len(self.from_), self.workers or 1)
         return self
 
+    def source_files(self) -> dict[str, list[File]]:
+        return model_source_files("init", self.init)
+
     def run(self, context: Context) -> Output:
-        sources = {step: context.dataset(step) for step in self.from_}
+        names = [*self.from_, *filter(None, [self.validation])]
+        datasets = {name: context.dataset(name) for name in names}
         workers = self.workers or 1
         if not self.workers and (gpus := context.cluster.resources().gpus) > 1:
-            workers = min(gpus, len(group_sizes(self.global_batch_size(sources.values()))))
-        work = Deferred("stages.pretrain.job:train", self, sources, context.storage, context.folder)
+            from stages.models.files import method_class
+
+            sizes = method_class(self.method).sizes
+            usual = sizes[self.size or next(iter(sizes))].recipe.batch_size
+            batch_size = self.global_batch_size(usual, map(datasets.__getitem__, self.from_))
+            workers = min(gpus, len(group_sizes(batch_size)))
+        init = place_of(self.init, context) if self.init else None
+        work = Deferred(
+            "stages.pretrain.job:train", self, datasets, init, context.storage, context.folder
+        )
         return context.cluster.run_group(work, workers, context.log, context.storage)
 
-    def global_batch_size(self, sources: "Iterable[Dataset]") -> int:
-        from stages.models.files import method_class
-
-        usual = method_class(self.method).sizes[self.size].recipe.batch_size
+    def global_batch_size(self, usual: int, sources: "Iterable[Dataset]") -> int:
         samples = sum(map(len, sources))
         return self.batch_size or min(usual, max(samples // 4, min(samples, 32), 2))

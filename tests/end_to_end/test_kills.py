@@ -48,6 +48,10 @@ def exported_keys(project):
     return sorted(name.removesuffix(".jpg") for name in names if name.endswith(".jpg"))
 
 
+def checkpoints_in(root):
+    return list(root.glob("steps/*/checkpoints/*.json"))
+
+
 def run_statuses(project):
     return sorted(run.info.status for run in project.runs())
 
@@ -107,13 +111,35 @@ def test_pretrain_resumes_bit_for_bit(project, workers):
         data={"stage": "labels", "source": "photos"},
         model={"stage": "pretrain", "method": "coca", "from_": "data"} | model,
     )
-    stop(project, lambda: list(project.root.glob("steps/*/checkpoints/*.json")))
-    resumed = project.command("run", "pipeline.yaml")
-    assert "resuming from step" in resumed
+    stop(project, lambda: checkpoints_in(project.root))
+    resumed = project.start("run", "pipeline.yaml")
+    assert any("resuming from step" in line for line in iter(resumed.stderr.readline, ""))
+
+    # Then one of its workers dies too.
+    children = psutil.Process(resumed.pid).children(recursive=True)
+    title = "RayTrainWorker" if workers > 1 else "ray::_call"
+    next(child for child in children if title in title_of(child)).kill()
+    assert "resuming from step" in resumed.stderr.read()
+    assert resumed.wait() == 0
+
     unbroken = project.run(overrides={"root": "other", "model.checkpoint_every": None})
     assert project.run().steps["model"].digest == unbroken.steps["model"].digest
     assert len(list(project.root.glob("steps/*/checkpoints/*.safetensors"))) == 2
-    assert "RUNNING" not in run_statuses(project)
+    trainings = [run.info.status for run in project.runs() if run.info.run_name == "model"]
+    assert trainings == ["KILLED", "FINISHED", "FINISHED"]
+
+
+def test_pretrain_resumes_on_another_number_of_workers(project):
+    project.colours()
+    model = {"max_steps": 40, "batch_size": 8, "checkpoint_every": 5, "precision": "fp32"}
+    project.define(
+        data={"stage": "labels", "source": "photos"},
+        model={"stage": "pretrain", "method": "coca", "from_": "data", "lr": 1e-4} | model,
+    )
+    stop(project, lambda: checkpoints_in(project.root), signal.SIGINT)
+    shared = project.run(overrides={"model.workers": 2, "model.sharding": "fsdp"}).steps["model"]
+    alone = project.run(overrides={"root": "other"}).steps["model"]
+    assert shared.metrics["loss"] == pytest.approx(alone.metrics["loss"], rel=1e-3)
 
 
 def test_evaluate(project):

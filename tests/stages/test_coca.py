@@ -1,6 +1,7 @@
 import math
 from pkgutil import resolve_name
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,11 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from stages.models import METHODS
+from stages.models import METHODS, layers
 from stages.models.coca import Coca, pack_texts, pack_tokens
 from stages.models.files import load_model, model_files
-from stages.models.layers import attend
+from stages.models.layers import CrossAttention, attend
 from stages.models.objectives import LOGITS_PER_CHUNK, contrastive_loss, token_loss
+from stages.models.packing import Packing
 from stages.models.tokenizer import Tokenizer
 from tests.models import BOTH, TEXTS, VIT, samples, small_coca, trainer_and_batches
 
@@ -104,6 +106,28 @@ def test_the_chunked_token_loss_matches_cross_entropy(monkeypatch):
     )
 
 
+def test_absorbed_cross_attention_is_the_same_function(monkeypatch):
+    torch.manual_seed(0)
+    layer, packing = CrossAttention(12, 3, gain=1).double(), Packing.of(np.array([3, 5]))
+    layer.kv.bias.data.normal_()
+    tokens, memory = torch.randn(8, 12).double(), torch.randn(2, 9, 12).double()
+
+    def outcome(threshold):
+        monkeypatch.setattr(layers, "ABSORBED_COST_SHARE", threshold)
+        result = layer(tokens, packing, memory)
+        return result, torch.autograd.grad(result.square().sum(), list(layer.parameters()))
+
+    assert_close(outcome(math.inf), outcome(0))
+
+
+def test_another_resolution_stretches_the_positions_and_keeps_the_rest(model):
+    larger = model.resized(64).eval()
+    assert len(larger.tower.positions) == 4 * len(model.tower.positions)
+    assert_close(larger.tower.positions.mean(0), model.tower.positions.mean(0), atol=0.02, rtol=0)
+    assert torch.equal(larger.embed_texts(TEXTS), model.embed_texts(TEXTS))
+    assert larger.embed_images(torch.zeros(1, 64, 64, 3, dtype=torch.uint8)).shape == (1, 24)
+
+
 @pytest.mark.parametrize("causal", [False, True])
 def test_attention_agrees_across_precisions(causal):
     q, k, v = torch.randn(3, 2, 7, 12, generator=torch.Generator().manual_seed(0))
@@ -150,7 +174,7 @@ def test_it_learns_each_images_own_caption_and_survives_saving():
     trainer, _ = trainer_and_batches(model, whole)
     for step in range(150):
         trainer.step([model.collator()(whole)], 0.03 * (1 - step / 150))
-    loaded = load_model(model_files("coca", model).__getitem__)
+    loaded = load_model(model_files("coca", model, model.state_dict()).__getitem__)
     with torch.no_grad():
         assert loaded.caption(whole.images) == TEXTS
         assert loaded.caption(whole.images[4:5]) == TEXTS[4:5]

@@ -4,11 +4,15 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from cluster.storage import Storage, unique_name
 from stages.pretrain import order
 from stages.pretrain.loader import Loader
 from stages.pretrain.order import BatchOrder, SourceOrder
 from stages.pretrain.shares import group_sizes, micro_batches, source_counts
-from tests.helpers import COLOURS
+from stages.shards import disk_cache
+from stages.shards.dataset import Dataset
+from stages.shards.disk_cache import DiskCache
+from tests.helpers import COLOURS, wait_until
 
 
 def lanes_from(patch, rows):
@@ -72,7 +76,9 @@ def test_workers_hold_whole_groups_in_order(batch_size, workers, limit):
 
 
 def joined(micro_batches):
-    images, valid = (torch.cat([part[index] for part in micro_batches]) for index in (0, 2))
+    images, valid = (
+        torch.cat([getattr(part, name) for part in micro_batches]) for name in ("images", "valid")
+    )
     return images, [caption for part in micro_batches for caption in part.captions], valid
 
 
@@ -113,3 +119,38 @@ def test_an_undecodable_sample_is_masked_and_not_replaced(project):
     _, after, valid = joined(loader[0])
     assert after == before
     assert [text for text, ok in zip(after, valid, strict=True) if not ok] == [row.text]
+
+
+def test_remote_tars_are_copied_within_the_bound(project, tmp_path, monkeypatch):
+    project.colours()
+    project.build("labels", "photos", shard_size=6)
+    local = project.dataset()
+    remote = Dataset(Storage(f"memory://{unique_name()}"), local.output)
+    for file in [*local.output.files, *local.output.tars]:
+        remote.storage.write(file.path, local.storage.read(file.path))
+    cache = DiskCache(tmp_path / "cache", int(2.5 * local.output.tars[0].size))
+    loader = Loader([(remote, 1)], batch_size=24, image_size=32, disk_cache=cache)
+    expected = joined(Loader([(local, 1)], batch_size=24, image_size=32)[0])[0]
+    assert torch.equal(joined(loader[0])[0], expected)
+
+    def copied():
+        return [
+            tar
+            for tar in local.output.tars
+            if cache._copy_of(remote.storage.url(tar.path)).exists()
+        ]
+
+    held = wait_until(lambda: len(copied()) == 2 and copied())
+    for tar in held:
+        remote.storage.remove(tar.path)
+    assert torch.equal(joined(loader[0])[0], expected)
+    assert copied() == held
+
+    monkeypatch.setattr(disk_cache, "IN_USE_SECONDS", 0)
+    cache._asked.clear()
+    other = next(tar for tar in local.output.tars if tar not in held)
+    cache.want([remote.storage.url(other.path)])
+    wait_until(lambda: other in copied())
+    assert len(copied()) == 2
+    cache.close()
+    assert not cache.folder.exists()

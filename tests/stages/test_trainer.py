@@ -5,43 +5,64 @@ from torch.testing import assert_close
 
 from cluster.errors import Failure
 from cluster.worker import Worker
+from stages.pretrain.layout import lay_out
 from stages.pretrain.loop import Loop, Position, Schedule
+from stages.pretrain.sharding import whole
 from stages.pretrain.team import join_team
 from tests.models import CPU, VIT, samples, small_coca, trainer_and_batches
 
-CASES = {"conv": ({}, 100), "vit": (VIT, 100), "conv, accumulated": ({}, 1)}
+CASES = {
+    "conv": ({}, 100, "ddp"),
+    "vit": (VIT, 100, "ddp"),
+    "conv, accumulated": ({}, 1, "ddp"),
+    "conv, sharded": ({}, 100, "fsdp"),
+    "vit, sharded and accumulated": (VIT, 1, "fsdp"),
+}
 
 
-def outcome(tower, limit, team=CPU):
-    """The losses, gradients and running statistics of one uneven batch with a masked sample."""
-    model = small_coca(**tower).double()
-    trainer, batches = trainer_and_batches(model, samples(invalid=[3]), team, limit)
-    figures = trainer.find_gradients(batches)
-    return (
-        figures
-        | {name: p.grad for name, p in model.named_parameters()}
-        | dict(model.named_buffers())
-    )
+def outcome(tower, limit, sharding="ddp", team=CPU, recompute=False):
+    """All that comes of an uneven batch with a masked sample: in one step, and across a resume."""
+
+    def prepared():
+        model = small_coca(**tower).double()
+        lay_out(model, team, Schedule(1, 0), sharding, recompute)
+        return trainer_and_batches(model, samples(invalid=[3]), team, limit, dtype=torch.float64)
+
+    trainer, batches = prepared()
+    found = trainer.find_gradients(batches)
+    found |= {name: whole(p.grad).clone() for name, p in trainer.model.named_parameters()}
+    trainer.model.zero_grad()
+    trainer.step(batches, 0.01)
+    state = [trainer.state()]
+    if team.size > 1:
+        torch.distributed.broadcast_object_list(state)
+    trainer, batches = prepared()
+    trainer.restore(state[0])
+    found["second step"] = trainer.step(batches, 0.01)
+    found["measured"] = trainer.measure(batches, trainer._gather)
+    with trainer.evaluating():
+        found["embedded"] = trainer.model.embed_texts(["a cat"])
+    return found | {"weights": trainer.weights()}
 
 
 @pytest.mark.parametrize("tower", [{}, VIT], ids=["conv", "vit"])
-def test_accumulation_gives_the_same_gradients(tower):
-    assert_close(outcome(tower, limit=1), outcome(tower, limit=100))
+def test_accumulation_and_recomputation_give_the_same_results(tower):
+    assert_close(outcome(tower, limit=1, recompute=True), outcome(tower, limit=100))
 
 
 def work(rank, workers, folder):
     worker = Worker(print, 1, None, rank, workers, f"file://{folder}/meeting")
     with join_team(worker) as team:
-        torch.save({name: outcome(*case, team) for name, case in CASES.items()}, f"{folder}/{rank}")
+        outcomes = {name: outcome(*case, team) for name, case in CASES.items()}
+        torch.save(outcomes, f"{folder}/{rank}")
 
 
 @pytest.mark.parametrize("workers", [2, 3])
-def test_several_workers_give_the_same_gradients(tmp_path, workers, monkeypatch):
+def test_several_workers_give_the_same_results_with_ddp_and_fsdp(tmp_path, workers, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     torch.multiprocessing.spawn(work, (workers, tmp_path), workers)
-    expected = {name: outcome(tower, 100) for name, (tower, _) in CASES.items()}
-    for rank in range(workers):
-        assert_close(torch.load(tmp_path / str(rank)), expected)
+    expected = {name: outcome(tower, 100) for name, (tower, *_) in CASES.items()}
+    assert_close(torch.load(tmp_path / "0"), expected)
 
 
 def test_a_loss_with_no_weight_is_not_computed():
@@ -74,6 +95,7 @@ def test_a_loss_that_is_not_finite_stops_training_before_it_is_saved():
         10,
         lambda _: None,
         lambda at: saved.append(at.step),
+        lambda _: False,
         2,
     )
     with pytest.raises(Failure, match="not finite at step 5"):

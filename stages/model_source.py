@@ -1,0 +1,61 @@
+"""A setting that names a model."""
+
+import posixpath
+from typing import TYPE_CHECKING, Annotated
+
+from pydantic import Discriminator, Field, Tag
+
+from cluster.listing import File
+from stages.errors import SettingsError
+from stages.settings import Location, Reference
+from stages.stage import Context, files_at
+
+if TYPE_CHECKING:
+    from stages.models.method import Method
+
+MODEL_FILES = ("config.json", "model.safetensors", "tokenizer.json")
+
+
+def _kind(value: object) -> str:
+    return "hub" if str(value).startswith("hf:") else "folder" if "/" in str(value) else "step"
+
+
+ModelName = Annotated[
+    Annotated[Reference, Tag("step")]
+    | Annotated[Location, Tag("folder")]
+    | Annotated[str, Field(min_length=4), Tag("hub")],
+    Discriminator(_kind),
+]
+"""A step, an exported folder, or `hf:ORG/NAME`. The pipeline turns `models:/` into a folder."""
+
+ModelPlace = dict[str, str] | str
+"""The URL of each file, or a Hugging Face repository."""
+
+
+def model_source_files(setting: str, name: str | None) -> dict[str, list[File]]:
+    if not isinstance(name, Location):
+        return {}
+    files = [file for file in files_at(name, setting) if file.name in MODEL_FILES]
+    for missing in set(MODEL_FILES) - {file.name for file in files}:
+        raise SettingsError(f"{name} has no {missing}; name an exported model.", setting)
+    return {setting: files}
+
+
+def place_of(name: str, context: Context) -> ModelPlace:
+    if isinstance(name, Reference):
+        return {
+            file.name: context.storage.url(file.path) for file in context.inputs[name.step].files
+        }
+    if isinstance(name, Location):
+        return {file: posixpath.join(name, file) for file in MODEL_FILES}
+    return name.removeprefix("hf:")
+
+
+def load_from(place: ModelPlace) -> "Method":
+    from cluster.storage import Span, read
+    from stages.models.clip import Clip
+    from stages.models.files import load_model
+
+    if isinstance(place, str):
+        return Clip.from_hub(place)
+    return load_model(lambda name: read(Span(place[name])))
