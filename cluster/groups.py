@@ -18,7 +18,7 @@ from cluster.worker import Worker
 
 Result = TypeVar("Result")
 
-POLL_SECONDS = 0.25
+POLL_SECONDS = 0.5
 
 
 @dataclass(frozen=True)

@@ -71,9 +71,9 @@ def open_stream(url: str) -> IO[bytes]:
 
 def read(span: Span) -> bytes:
     if is_local(span.url):
-        with open(span.url, "rb") as file:
+        with open(span.url, "rb", buffering=0) as file:
             file.seek(span.offset)
-            return file.read(span.size)
+            return file.readall() if span.size is None else file.read(span.size)
     fs, path = filesystem(span.url)
     if span.size is None:
         return fs.cat_file(path)

@@ -6,7 +6,7 @@ import os
 import posixpath
 import sqlite3
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +18,7 @@ from cluster.errors import Failure
 from pipeline.quiet import MLFLOW_ENVIRONMENT, redact
 from pipeline.spec import Pipeline
 from stages.batching import batched
+from stages.events import Metrics
 
 for _name, _value in MLFLOW_ENVIRONMENT.items():
     os.environ.setdefault(_name, _value)
@@ -101,11 +102,15 @@ class Experiment:
         entries = [RunTag(key, text[:LONGEST_VALUE]) for key, text in tags.items()]
         self.client.log_batch(run_id, tags=entries)
 
-    def log_metrics(self, run_id: str, values: Mapping[str, float], step: int, at: float) -> None:
-        for batch in batched(values.items(), 1000):
-            self.client.log_batch(
-                run_id, [Metric(key, x, int(at * 1000), step) for key, x in batch]
-            )
+    def log_metrics(self, run_id: str, points: Iterable[tuple[Metrics, float]]) -> None:
+        """Each with the time at which it was measured."""
+        entries = (
+            Metric(key, value, int(at * 1000), metrics.step)
+            for metrics, at in points
+            for key, value in metrics.values.items()
+        )
+        for batch in batched(entries, 1000):
+            self.client.log_batch(run_id, batch)
 
     def log_input(self, run_id: str, name: str, digest: str, uri: str, role: str) -> None:
         dataset = Dataset(

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from pipeline.experiment import Experiment
 
 PATIENCE_SECONDS = 60
+FLUSH_SECONDS = 5
 ROLES = {"model": "training", "scores": "evaluation"}
 
 
@@ -31,6 +32,8 @@ class TrackedRun:
             lambda experiment: experiment.create_run(name, started, tags())
         )
         self._last_step = 0
+        self._metrics: list[tuple[Metrics, float]] = []
+        self._flushed = started
         self.ended = False
 
     @property
@@ -46,9 +49,17 @@ class TrackedRun:
         now = time.time()
         if isinstance(event, Metrics):
             self._last_step = max(self._last_step, event.step)
-            self.send(lambda e, run: e.log_metrics(run, event.values, event.step, now))
+            self._metrics.append((event, now))
         elif isinstance(event, Artifact):
             self.send(lambda e, run: e.log_artifact(run, event.name, event.data))
+        if now - self._flushed >= FLUSH_SECONDS:
+            self._flush()
+
+    def _flush(self) -> None:
+        """In batches: each call takes a core from training for some milliseconds."""
+        points, self._metrics, self._flushed = self._metrics, [], time.time()
+        if points:
+            self.send(lambda e, run: e.log_metrics(run, points))
 
     def finish(self, result: StepResult) -> None:
         self.log(Metrics(result.metrics, self._last_step))
@@ -63,6 +74,7 @@ class TrackedRun:
 
     def end(self, status: str) -> None:
         if not self.ended:
+            self._flush()
             self.ended, now = True, time.time()
             self.send(lambda e, run: e.end_run(run, status, now))
 

@@ -34,7 +34,7 @@ def samples(texts=TEXTS, seed=0, invalid=()):
     coarse = torch.randint(0, 256, (len(texts), 4, 4, 3), generator=generator, dtype=torch.uint8)
     images = coarse.repeat_interleave(8, 1).repeat_interleave(8, 2)
     valid = torch.tensor([number not in invalid for number in range(len(texts))])
-    return Samples(images, texts, valid, group_sizes(len(texts)))
+    return Samples(images, texts, valid, group_sizes(len(texts)), torch.arange(len(texts)))
 
 
 def trainer_and_batches(
@@ -45,7 +45,11 @@ def trainer_and_batches(
     batches, start = [], first
     for groups in parts:
         own = slice(start, start := start + sum(groups))
-        batches.append(model.collator()(Samples(*(field[own] for field in whole[:3]), groups)))
+        batches.append(
+            model.collator()(
+                Samples(*(field[own] for field in whole[:3]), groups, whole.seeds[own])
+            )
+        )
     gather = partial(team.gather, places=slice(first, start), batch_size=len(whole.images))
     model.to(team.device)
     return Trainer(

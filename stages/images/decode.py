@@ -2,8 +2,9 @@
 
 import io
 import math
+import threading
 from collections.abc import Callable
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -149,8 +150,16 @@ def _resize(pixels: Pixels, extent: tuple[float, float], target: Size, smooth: F
     )
     options = ResizeOptions(algorithm, False, box)
     resized = ImageData(*target, PixelType.U8x4)
-    Resizer().resize(ImageData(width, height, PixelType.U8x4, pixels.tobytes()), resized, options)
+    _resizer(threading.get_ident()).resize(
+        ImageData(width, height, PixelType.U8x4, pixels.tobytes()), resized, options
+    )
     return np.frombuffer(resized.get_buffer(), np.uint8).reshape(target.height, target.width, 4)
+
+
+@lru_cache(256)
+def _resizer(thread: int) -> Resizer:
+    """It keeps its working memory between images, and so cannot be shared by threads."""
+    return Resizer()
 
 
 @cache

@@ -14,8 +14,10 @@ from torch import Tensor, nn
 
 from stages.models.layers import Block, Pooler
 from stages.models.method import Config, Encoded, Gather, Loss, Method, Recipe, Samples, Size
+from stages.models.noise import dropout_mask, uniform
 from stages.models.objectives import contrastive_loss, token_loss
 from stages.models.packing import Packing, ranges, to_device
+from stages.models.precision import active_dtype
 from stages.models.pretrained import PretrainedTower, fetch_backbone
 from stages.models.tokenizer import Tokenizer
 from stages.models.towers import ConvTower, VisionTransformer
@@ -23,6 +25,7 @@ from stages.models.towers import ConvTower, VisionTransformer
 INITIAL_TEMPERATURE = 0.07
 LOWEST_TEMPERATURE = 0.01
 LARGEST_USUAL_TOWER_SIZE = 256
+DROPOUT, FROZEN_WEIGHT_DECAY = 0.3, 1.0  # Both only beside a frozen tower.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,12 +88,17 @@ class Batch(NamedTuple):
     texts: Texts
     valid: Tensor
     groups: Sequence[int]
+    seeds: Tensor
 
 
-def pack_texts(tokenizer: Tokenizer, context: int, texts: Sequence[str]) -> Texts:
-    numbers = {text: number for number, text in enumerate(dict.fromkeys(texts))}
-    encoded = tokenizer.encode(list(numbers), context - 2)
-    return pack_tokens(tokenizer, encoded, [numbers[text] for text in texts])
+def pack_texts(
+    tokenizer: Tokenizer, context: int, texts: Sequence[str], shared: bool = True
+) -> Texts:
+    """If `shared`, equal captions pass the unimodal layers once, which pays with labels."""
+    distinct = list(dict.fromkeys(texts) if shared else texts)
+    numbers = {text: number for number, text in enumerate(distinct)}
+    of_sample = [numbers[text] for text in texts] if shared else range(len(texts))
+    return pack_tokens(tokenizer, tokenizer.encode(distinct, context - 2), of_sample)
 
 
 def pack_tokens(
@@ -115,9 +123,9 @@ def pack_tokens(
     )
 
 
-def _collate(tokenizer: Tokenizer, context: int, samples: Samples) -> Batch:
-    texts = pack_texts(tokenizer, context, samples.captions)
-    return Batch(samples.pixels, texts, samples.valid, samples.groups)
+def _collate(tokenizer: Tokenizer, context: int, shared: bool, samples: Samples) -> Batch:
+    texts = pack_texts(tokenizer, context, samples.captions, shared)
+    return Batch(samples.pixels, texts, samples.valid, samples.groups, samples.seeds)
 
 
 def _tower(config: CocaConfig) -> ConvTower | VisionTransformer | PretrainedTower:
@@ -128,6 +136,16 @@ def _tower(config: CocaConfig) -> ConvTower | VisionTransformer | PretrainedTowe
     width = config.image_width or config.width
     shape = (width, config.heads * width // config.width, config.image_hidden, config.image_layers)
     return VisionTransformer(config.image_size, config.patch, *shape)
+
+
+def _thinned(tokens_BSD: Tensor, seeds: Tensor) -> Tensor:
+    """The first token, which is often a summary, and half of the others, less some channels."""
+    count, slots, width = tokens_BSD.shape
+    draws_BS = uniform(seeds, slots, purpose=0).index_fill(1, seeds.new_zeros(1), -1)
+    kept_BK = draws_BS.argsort(stable=True)[:, : slots // 2 + 1]
+    kept_BK += slots * torch.arange(count, device=seeds.device)[:, None]
+    kept_BKD = tokens_BSD.flatten(0, 1).index_select(0, kept_BK.flatten()).view(count, -1, width)
+    return kept_BKD * dropout_mask(seeds, width, DROPOUT, purpose=1)[:, None].to(tokens_BSD.dtype)
 
 
 class Coca(Method):
@@ -168,13 +186,20 @@ class Coca(Method):
         model.get_submodule("tower.backbone").load_state_dict(weights)
         return model
 
+    @property
+    def recipe(self) -> Recipe:
+        usual = super().recipe
+        return replace(usual, weight_decay=FROZEN_WEIGHT_DECAY) if self.frozen_tower() else usual
+
     def collator(self) -> Callable[[Samples], Batch]:
-        return partial(_collate, self.tokenizer, self.config.context)
+        return partial(_collate, self.tokenizer, self.config.context, not self.frozen_tower())
 
     def forward(self, batch: Batch, objectives: Collection[str]) -> Encoded:
         texts, valid = batch.texts, batch.valid.to(self.head.dtype)
-        pooled_BQD = self.pool(batch.pixels, batch.groups)
-        states_TD = self.read(texts)
+        # A frozen tower gives the same features every epoch, which would soon be learnt by heart.
+        seeds = batch.seeds if self.training and self.frozen_tower() else None
+        pooled_BQD = self.pool(batch.pixels, batch.groups, seeds)
+        states_TD = self.read(texts, seeds)
         encoded = {}
         if "contrastive" in objectives:
             scale = self.log_scale.clamp(max=-math.log(LOWEST_TEMPERATURE)).exp()
@@ -197,14 +222,23 @@ class Coca(Method):
             losses["caption"] = Loss(encoded["caption"].sum(), encoded["tokens"].sum())
         return losses
 
-    def pool(self, images: Tensor, groups: Sequence[int] = ()) -> Tensor:
-        return self.caption_pooler(self.tower(images, groups or [len(images)]))
+    def pool(
+        self, images: Tensor, groups: Sequence[int] = (), seeds: Tensor | None = None
+    ) -> Tensor:
+        tokens_BSD = self.tower(images, groups or [len(images)])
+        if seeds is not None:
+            tokens_BSD = _thinned(tokens_BSD, seeds)
+        # Lowered once here, rather than by every layer that reads it.
+        return self.caption_pooler(tokens_BSD).to(active_dtype(self.head))
 
-    def read(self, texts: Texts) -> Tensor:
+    def read(self, texts: Texts, seeds: Tensor | None = None) -> Tensor:
         """The unimodal half of the decoder."""
         x_TD = F.embedding(texts.tokens_T, self.token_embedding)
         positions_T = texts.packing.positions_T.clamp_max(self.config.context - 1)
         x_TD = x_TD + F.embedding(positions_T, self.position_embedding)
+        if seeds is not None:
+            draws_T = seeds[texts.packing.rows_T] ^ positions_T
+            x_TD = x_TD * dropout_mask(draws_T, x_TD.shape[1], DROPOUT, purpose=2)
         for block in self.unimodal:
             x_TD = block(x_TD, texts.packing)
         return x_TD

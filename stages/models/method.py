@@ -24,6 +24,8 @@ class Samples(NamedTuple):
     """False where a sample could not be read. It keeps its place and adds nothing to a loss."""
     groups: Sequence[int]
     """The sizes of the fixed groups in it, over which batch statistics are taken."""
+    seeds: Tensor
+    """One for each sample and step, for `noise.py`."""
 
     @property
     def images(self) -> Tensor:
@@ -108,13 +110,14 @@ class Method(nn.Module, ABC):
 
     def pretrained_weights(self) -> list[nn.Parameter]:
         """Those of a borrowed tower, which stay frozen or learn at a rate of their own."""
-        towers = (part for part in self.modules() if isinstance(part, PretrainedTower))
-        return [weight for tower in towers for weight in tower.parameters()]
+        return [weight for tower in self._towers() for weight in tower.parameters()]
 
     def frozen_tower(self) -> PretrainedTower | None:
         """If there is one, `forward` takes its features in place of pixels too."""
-        towers = (part for part in self.modules() if isinstance(part, PretrainedTower))
-        return next((t for t in towers if not any(w.requires_grad for w in t.parameters())), None)
+        return next((t for t in self._towers() if not next(t.parameters()).requires_grad), None)
+
+    def _towers(self) -> list[PretrainedTower]:
+        return [part for part in self.children() if isinstance(part, PretrainedTower)]
 
     @abstractmethod
     def collator(self) -> Callable[[Samples], Any]:

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from stages.models.method import Gather, Loss
+from stages.models.precision import active_dtype
 
 LOGITS_PER_CHUNK = {"cpu": 1 << 21, "cuda": 1 << 28}
 
@@ -47,10 +48,7 @@ class _TokenLoss(torch.autograd.Function):
     def forward(
         ctx: Any, states: Tensor, head: Tensor, targets: Tensor, counted: Tensor, learning: bool
     ) -> Tensor:
-        device = states.device.type
-        dtype = (
-            torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else head.dtype
-        )
+        device, dtype = states.device.type, active_dtype(head)
         weights, total = head.to(dtype), head.new_zeros(())
         state_gradients, head_gradient = [], torch.zeros_like(head)
         rows = max(256, LOGITS_PER_CHUNK[device] // len(head))

@@ -46,7 +46,22 @@ class Packing(NamedTuple):
         return grid.index_copy_(0, self.slots_T, x_TD).view(self.rows, self.length, -1)
 
     def unpad(self, x_BLD: Tensor) -> Tensor:
-        return x_BLD.flatten(0, 1).index_select(0, self.slots_T)
+        return _Select.apply(x_BLD.flatten(0, 1), self.slots_T)
+
+
+class _Select(torch.autograd.Function):
+    """index_select for rows that are all different, whose gradient needs no slow atomic sums."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, rows: Tensor) -> Tensor:
+        ctx.save_for_backward(rows)
+        ctx.count = len(x)
+        return x.index_select(0, rows)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        spread = gradient.new_zeros(ctx.count, gradient.shape[1])
+        return spread.index_copy_(0, ctx.saved_tensors[0], gradient), None
 
 
 def ranges(starts: NDArray[np.int64], lengths: NDArray[np.int64]) -> NDArray[np.int64]:

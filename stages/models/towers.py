@@ -8,14 +8,12 @@ from torch import Tensor, nn
 
 from stages.models.batch_norm import GroupBatchNorm
 from stages.models.layers import Block, linear
+from stages.models.precision import active_dtype
 
 
-def centred(images_BHWC: Tensor, full: torch.dtype) -> Tensor:
-    """Roughly zero mean and unit variance, already in the precision that the next layer uses."""
-    device = images_BHWC.device.type
-    lowered = torch.is_autocast_enabled(device)
-    dtype = torch.get_autocast_dtype(device) if lowered else full
-    return images_BHWC[..., :3].to(dtype).sub_(128).div_(64)  # Both steps are exact in bfloat16.
+def centred(images_BHWC: Tensor, dtype: torch.dtype) -> Tensor:
+    """Roughly zero mean and unit variance. Both steps are exact in bfloat16."""
+    return images_BHWC[..., :3].to(dtype).sub_(128).div_(64)
 
 
 class ConvTower(nn.Module):
@@ -33,7 +31,11 @@ class ConvTower(nn.Module):
         self.norm = nn.LayerNorm(self.width)
 
     def forward(self, images_BHWC: Tensor, groups: Sequence[int]) -> Tensor:
-        parts = centred(images_BHWC, self.positions.dtype).permute(0, 3, 1, 2).split(list(groups))
+        parts = (
+            centred(images_BHWC, active_dtype(self.positions))
+            .permute(0, 3, 1, 2)
+            .split(list(groups))
+        )
         grid_BHWD = torch.cat([self.layers(part).permute(0, 2, 3, 1) for part in parts])
         return self.norm(grid_BHWD.flatten(1, 2) + self.positions)
 
@@ -55,7 +57,7 @@ class VisionTransformer(nn.Module):
         self.norm = nn.LayerNorm(width)
 
     def forward(self, images_BHWC: Tensor, groups: Sequence[int]) -> Tensor:
-        grid = centred(images_BHWC, self.positions.dtype)
+        grid = centred(images_BHWC, active_dtype(self.positions))
         patches = grid.unfold(1, self.patch, self.patch).unfold(2, self.patch, self.patch)
         flat = patches.permute(0, 1, 2, 4, 5, 3).flatten(3).flatten(1, 2)
         tokens = self.embed(flat) + self.positions

@@ -33,6 +33,7 @@ class Choice(NamedTuple):
     corners: list[list[int]]
     """The top and left of the crop in the canvas."""
     mirrored: list[bool]
+    seeds: list[int]
 
 
 class Loader:
@@ -70,18 +71,18 @@ class Loader:
         self.places = slice(start, start + sum(map(sum, self._micro_batches)))
         self._readers = [RandomAccess(dataset) for dataset, _ in sources]
         self._firsts = [0, *accumulate(self.rows)]
-        self._features = features
+        self.features = features
         self._cache = _Cache.within(
             cache_bytes * (features is None), sum(self.rows), canvas_side(image_size)
         )
 
     def __getitem__(self, step: int) -> list[Samples]:
         choice = self.choose(step)
-        if self._features is None:
+        if self.features is None:
             return self.divide(choice, *self.pixels(choice))
         numbers = [self._firsts[source] + row for source, row in choice.samples]
-        views = torch.tensor(choice.mirrored) * self._features.shape[1] + torch.tensor(numbers)
-        features = self._features.flatten(0, 1).index_select(0, views)
+        views = torch.tensor(choice.mirrored) * self.features.shape[1] + torch.tensor(numbers)
+        features = self.features.flatten(0, 1).index_select(0, views)
         return self.divide(choice, features, features[:, 0].any(1))
 
     def __iter__(self) -> Iterator[list[Samples]]:
@@ -94,18 +95,16 @@ class Loader:
                 span.url for span in self._spans(self._samples(step + PREFETCH_STEPS))
             )
         samples = self._samples(step)
-        draws = np.random.default_rng([self.seed, step]).random((self.batch_size, 4))[self.places]
+        draws = np.random.default_rng([self.seed, step]).random((self.batch_size, 5))[self.places]
         slack = canvas_side(self.image_size) - self.image_size
         corners = draws[:, :2] * (slack + 1) if self.crop else np.full((len(draws), 2), slack // 2)
         captions = []
         for (source, row), draw in zip(samples, draws[:, 3].tolist(), strict=True):
             choices = self._readers[source].captions(row)
             captions.append(choices[int(draw * len(choices))])
+        mirrored, seeds = self.flip & (draws[:, 2] < 0.5), (draws[:, 4] * 2**32).astype(np.int64)
         return Choice(
-            samples,
-            captions,
-            corners.astype(int).tolist(),
-            (self.flip & (draws[:, 2] < 0.5)).tolist(),
+            samples, captions, corners.astype(int).tolist(), mirrored.tolist(), seeds.tolist()
         )
 
     def files(self, samples: Sequence[tuple[int, int]]) -> Iterator[bytes]:
@@ -114,10 +113,12 @@ class Loader:
             self.disk_cache.want(span.url for span in spans)
         return read_all(spans, self.disk_cache.read if self.disk_cache else read)
 
-    def pixels(self, choice: Choice) -> tuple[Tensor, Tensor]:
+    def pixels(self, choice: Choice, out: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The RGBX views, and which of them could be read."""
         size = self.image_size
-        images = np.empty((len(choice.samples), size, size, 4), np.uint8)
+        images = (
+            np.empty((len(choice.samples), size, size, 4), np.uint8) if out is None else out.numpy()
+        )
         valid = np.zeros(len(images), bool)
         # As whole pixels, which NumPy crops and mirrors several times faster than single bytes.
         views = images.view(np.uint32)[..., 0]
@@ -131,10 +132,12 @@ class Loader:
 
     def divide(self, choice: Choice, pixels: Tensor, readable: Tensor) -> list[Samples]:
         valid = readable & torch.tensor(list(map(bool, choice.captions)))
-        samples, start = [], 0
+        samples, start, seeds = [], 0, torch.tensor(choice.seeds)
         for groups in self._micro_batches:
             own = slice(start, start := start + sum(groups))
-            samples.append(Samples(pixels[own], choice.captions[own], valid[own], groups))
+            samples.append(
+                Samples(pixels[own], choice.captions[own], valid[own], groups, seeds[own])
+            )
         return samples
 
     def _samples(self, step: int) -> list[tuple[int, int]]:

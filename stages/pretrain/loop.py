@@ -89,7 +89,11 @@ class Loop:
             by_count = self.checkpoint_steps and position.step % self.checkpoint_steps == 0
             saving = by_count or position.seconds >= checkpoint_due
             on_curve = done == 1 or _passes_a_mark(before, done, 1 / CURVE_POINTS)
-            if saving or on_curve or position.seconds - window.seconds >= REPORT_SECONDS:
+            if (
+                saving
+                or on_curve
+                or _passes_a_mark(window.seconds, position.seconds, REPORT_SECONDS)
+            ):
                 self._report(window, position, lr, on_curve)
                 window = _Window(position)
             if done == 1 or (on_curve and _passes_a_mark(before, done, 1 / REVIEWS)):
@@ -129,6 +133,8 @@ class Loop:
             position.history.append({"step": position.step} | values)
         if on_curve or _passes_a_mark(window.seconds, position.seconds, METRICS_SECONDS):
             self.log(Metrics(values, position.step))
+        if not _passes_a_mark(window.seconds, position.seconds, REPORT_SECONDS):
+            return
         summary = f"step {position.step:,}, loss {values['loss']:.3f}"
         self.log(Progress(done, 1, f"{summary}, {values['samples_per_second']:,.0f} samples/s"))
 

@@ -72,7 +72,8 @@ def test_logits_ignore_later_tokens_and_cls(model):
 def test_a_batch_costs_what_its_captions_cost_one_by_one(model):
     whole = samples(TEXTS * 7)
     singles = [
-        encode(model, whole._make([*(f[n : n + 1] for f in whole[:3]), [1]])) for n in range(70)
+        encode(model, whole._make([*(f[n : n + 1] for f in whole[:3]), [1], None]))
+        for n in range(70)
     ]
     together = encode(model, whole)
     assert not model.collator()(whole).texts.real_U.all(), "The batch should have fillers."

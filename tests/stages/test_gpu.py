@@ -87,8 +87,8 @@ def dataset(tmp_path):
 def test_the_device_is_fed_the_loaders_batches(dataset, cpus, gpu_decode, tolerance):
     loader = Loader([(dataset, 1)], batch_size=8, image_size=32, flip=True, cache_bytes=1 << 20)
     fed = feed(loader, lambda batch: batch, 5, GPU.device, cpus, gpu_decode)
-    for step, (batch,) in enumerate(islice(fed, 8), 5):
+    for step, (batch,) in enumerate(islice(fed, 20), 5):
         (expected,) = loader[step]
-        assert batch.pixels.is_cuda
+        assert batch.pixels.is_cuda == (cpus > 1 or gpu_decode)
         assert list(batch.captions) == expected.captions
         assert (batch.images.cpu().float() - expected.images).abs().mean() <= tolerance

@@ -19,7 +19,7 @@ from stages.models.coca import Coca
 from stages.models.files import load_model, model_files
 from stages.models.pretrained import PretrainedTower, fetch_backbone
 from tests.helpers import COLOURS, picture
-from tests.models import TEXTS, samples, small_coca
+from tests.models import TEXTS, samples, small_coca, trainer_and_batches
 
 SHAPE = {
     "hidden_size": 16,
@@ -135,6 +135,20 @@ def test_clip_has_the_loss_that_transformers_gives(kind, tmp_path):
     assert_close(
         total / terms, theirs * (2 if kind == "clip" else 1)
     )  # It halves the two directions.
+
+
+def test_the_noise_beside_a_frozen_tower_does_not_depend_on_the_micro_batches(tmp_path):
+    published("dinov2", tmp_path)
+
+    def losses(limit, seeds):
+        small = small_coca()
+        model = Coca.with_tower(small.config, small.tokenizer, f"hf:{tmp_path}", None)
+        model.tower.requires_grad_(False)
+        trainer, batches = trainer_and_batches(model, samples()._replace(seeds=seeds), limit=limit)
+        return trainer.find_gradients(batches)
+
+    assert_close(losses(1, torch.arange(10)), losses(100, torch.arange(10)))
+    assert losses(100, torch.arange(10))["loss"] != losses(100, 50 + torch.arange(10))["loss"]
 
 
 def define(project, **model):
