@@ -13,6 +13,7 @@ from fastwarc.warc import ArchiveIterator, WarcRecordType
 from selectolax.lexbor import LexborHTMLParser
 
 from benchmarks.common import SHARDMILL, data_folder, timed
+from stages.crawl.pages import AS_WRITTEN
 
 
 def write_archive(path: Path, pages: list[bytes], records: int) -> None:
@@ -35,18 +36,18 @@ def write_archive(path: Path, pages: list[bytes], records: int) -> None:
 def parse_only(path: Path) -> None:
     with path.open("rb") as file:
         for record in ArchiveIterator(file, WarcRecordType.response):
-            LexborHTMLParser(record.reader.read())
+            LexborHTMLParser(record.reader.read(), options=AS_WRITTEN)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--pages", type=int, default=30_000, help="in each archive; Common Crawl's hold as many"
-    )
-    count, cores = parser.parse_args().pages, os.cpu_count() or 1
+    parser.add_argument("--pages", type=int, default=30_000, help="in each archive")
+    parser.add_argument("--archives", type=int, default=4)
+    options, cores = parser.parse_args(), os.cpu_count()
+    count = options.pages
     pages = [path.read_bytes() for path in sorted(data_folder().glob("web/html/*.html"))]
     with tempfile.TemporaryDirectory() as scratch, multiprocessing.Pool(cores) as pool:
-        archives = [Path(scratch, f"{number}.warc.gz") for number in range(cores)]
+        archives = [Path(scratch, f"{number}.warc.gz") for number in range(options.archives)]
         pool.starmap(write_archive, [(path, pages, count) for path in archives])
         started = time.monotonic()
         pool.map(parse_only, archives)
@@ -55,7 +56,7 @@ def main() -> None:
         ours = timed([SHARDMILL, "run", Path(scratch, "p.yaml"), "--json"])
     metrics = json.loads(ours.output)["steps"]["links"]["metrics"]
     print(
-        f"{cores * count:,} pages: bare {floor:.1f} s, "
+        f"{options.archives * count:,} pages: bare {floor:.1f} s, "
         f"crawl {ours.seconds:.1f} s ({ours.seconds / floor:.2f}x)"
     )
     print(metrics)

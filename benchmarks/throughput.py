@@ -192,7 +192,8 @@ def gpu_steps(dataset: Dataset, peer: Callable[..., float], variants: list[str])
     flags = f"--device cuda --batch-size {batch_size} --workers {cpus - 1} --dataset-resampled"
     tuned = f"{flags} {TUNED} --bucket-chunk {batch_size} --text-pad-multiple 16"
     peers = {
-        "stock": {"model": "coca_ViT-B-32", "flags": flags},
+        # Its padded captions do not fit in 80 GB at the full batch.
+        "stock": {"model": "coca_ViT-B-32", "flags": f"{flags} --batch-size {batch_size // 2}"},
         "tuned": {"model": "coca2_ViT-B-32", "flags": tuned, "vocabulary": 49_408},
         "tuned_compiled": {
             "model": "coca2_ViT-B-32",
@@ -200,11 +201,10 @@ def gpu_steps(dataset: Dataset, peer: Callable[..., float], variants: list[str])
             "vocabulary": 49_408,
         },
     }
-    theirs = {
-        name: peer(measure="all", warm_up=75, steps=90, **peers[name])
-        for name in variants
-        if name in peers
-    }
+    theirs = {}
+    for name in filter(peers.__contains__, variants):
+        theirs[name] = peer(measure="all", warm_up=75, steps=90, **peers[name])
+        print(f"open_clip, {name}: {theirs[name]:,.1f} samples/s", flush=True)
     ours = {
         "eager": (PEERS_B32, False, False),
         "compiled": (PEERS_B32, True, False),

@@ -6,11 +6,12 @@ from contextlib import suppress
 from urllib.parse import quote, unquote
 
 import webencodings
-from selectolax.lexbor import LexborHTMLParser, LexborNode
+from selectolax.lexbor import LexborDocumentOptions, LexborHTMLParser, LexborNode
 
 from stages.crawl.links import SAVED, SPACER, Harvest, resolve
 from stages.fetch.opt_outs import ALWAYS_ADDRESSED
 
+AS_WRITTEN = LexborDocumentOptions.WO_EVENTS
 LARGEST_PAGE = 16 << 20
 # Lazy loaders keep the real address in a data attribute, and a placeholder in src.
 SRC = ("data-src", "data-original", "data-lazy-src", "data-lazy", "data-orig-src", "src")
@@ -62,13 +63,13 @@ def _parse(html: bytes, charset: str | None) -> LexborHTMLParser:
     if not encoding and (declared := DECLARED_CHARSET.search(html, 0, 1 << 15)):
         encoding = webencodings.lookup(declared[1].decode().lower().replace("utf-16", "utf-8"))
     if (encoding or webencodings.UTF8).name == "utf-8" and not html.startswith((b"\xff", b"\xfe")):
-        return LexborHTMLParser(html)
-    return LexborHTMLParser(webencodings.decode(html, encoding or "utf-8")[0])
+        return LexborHTMLParser(html, options=AS_WRITTEN)
+    return LexborHTMLParser(webencodings.decode(html, encoding or "utf-8")[0], options=AS_WRITTEN)
 
 
 def _base(tree: LexborHTMLParser, url: str) -> str:
-    declared = (tag.attributes.get("href") for tag in tree.tags("base"))
-    return resolve(url, next(filter(None, declared), "")) or url
+    declared = next(filter(None, (tag.attributes.get("href") for tag in tree.tags("base"))), None)
+    return (declared and resolve(url, declared)) or url
 
 
 def _own_address(tree: LexborHTMLParser, html: bytes) -> str | None:
@@ -101,7 +102,9 @@ def _read_images(
         too_small = reference == attributes.get("src") and _is_small(
             attributes, harvest.settings.min_size
         )
-        harvest.add(reference and locate(reference), text, page, too_small)
+        harvest.add(
+            reference if too_small else reference and locate(reference), text, page, too_small
+        )
 
 
 def _reference(image: LexborNode, attributes: Attributes) -> str:

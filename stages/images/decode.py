@@ -88,7 +88,8 @@ def _decode_jpeg(data: bytes, size_for: Callable[[Size], Size], smooth: Filters)
     factor = next((factor for factor in (8, 4, 2) if spare >= factor), 1)
     least = {"min_width": math.ceil(width / factor), "min_height": math.ceil(height / factor)}
     needed = jpeg.without_last_refinement(data) if factor >= 4 else data
-    pixels = simplejpeg.decode_jpeg(needed, "RGBX", strict=True, **least)
+    shrinking = spare >= 1.2  # Then smoothing the colours beforehand is wasted.
+    pixels = simplejpeg.decode_jpeg(needed, "RGBX", fastupsample=shrinking, strict=True, **least)
     pixels = _resize(pixels, (width / factor, height / factor), target, smooth)
     faithful = colours == "YCbCr" and target == original
     if turn := _TO_UPRIGHT.get(orientation := jpeg.orientation(data)):
