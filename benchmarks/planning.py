@@ -1,7 +1,6 @@
 """The driver's memory on a very long list, up to the first finished shard. Nothing is requested."""
 
 import argparse
-import signal
 import tempfile
 import time
 from pathlib import Path
@@ -32,9 +31,10 @@ def main() -> None:
             ):
                 peak = max(peak, driver.memory_info().rss)
                 time.sleep(0.5)
-            driver.send_signal(signal.SIGINT)
+            driver.terminate()
             print(
-                f"run: {time.monotonic() - started:.0f} s to the first shard, peak RSS {peak / 1e6:.0f} MB"
+                f"run: {time.monotonic() - started:.0f} s to the first shard, "
+                f"peak RSS {peak / 1e6:.0f} MB"
             )
 
 

@@ -45,6 +45,9 @@ def _private_environment() -> dict[str, str]:
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": TOKEN,  # Given none, Ray writes one to ~/.ray.
         "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.2",
+        # Otherwise torch's threads, which wait for each other, crawl beside any other program.
+        "RAY_worker_niceness": "0",
+        "GOMP_SPINCOUNT": "30000",
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
         "NCCL_SOCKET_IFNAME": "lo",
     }

@@ -12,5 +12,5 @@ steps:
     image_size: 112
     from: captions
     flip: true
-    minutes: 7
+    minutes: 5
   scores: {stage: evaluate, model: model, from: val, tasks: [retrieval]}

@@ -30,7 +30,7 @@ def ui(
 
     pipeline = load(file, overrides)
     close_abandoned_runs(pipeline)
-    page = f"#/experiments/{Experiment.open(pipeline).id}/runs"
+    page = f"#/experiments/{Experiment.open(pipeline).id}/runs?workflowType=machine_learning"
     if pipeline.tracking_uri.startswith("http"):
         yield f"{redact(pipeline.tracking_uri).rstrip('/')}/{page}"
         return
