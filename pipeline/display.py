@@ -56,7 +56,7 @@ class Display:
 
     def warn(self, text: str) -> None:
         if not self.quiet:
-            self._write("", "warning", text)
+            self._write(" " * self.width, "warning", text)
 
     def close(self) -> None:
         pass

@@ -17,10 +17,10 @@ NAME = "download"
 
 
 def download(
-    url_list: str | os.PathLike[str], *, quiet: bool = False, **flags: object
+    url_list: str | os.PathLike[str], *ordered: object, quiet: bool = False, **flags: object
 ) -> DownloadResult:
     """Raises SettingsError if a flag is wrong, and Failure if no image could be had."""
-    given = {"url_list": url_list, **flags}
+    given = dict(zip(DownloadOptions.model_fields, (url_list, *ordered), strict=False)) | flags
     # None asks for the default, except where it is a choice of its own.
     given = {
         key: value for key, value in given.items() if value is not None or key == "compute_hash"

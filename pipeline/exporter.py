@@ -13,7 +13,7 @@ from stages.settings import Location, Reference
 
 MARKER = ".shardmill-export"
 EXPORTED = re.compile(
-    r"\d{5,}\.(tar|parquet)|(sizes|config|tokenizer|scores)\.json|model\.safetensors"
+    r"(links-)?\d{5,}\.(tar|parquet)|(sizes|config|tokenizer|scores)\.json|model\.safetensors"
 )
 
 

@@ -11,6 +11,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field
 
+from cluster.listing import is_hidden
 from cluster.storage import Storage, filesystem
 from pipeline.document import Document, Keys
 from pipeline.registry import PREFIX, pin
@@ -49,6 +50,8 @@ def load(file: str | os.PathLike[str], overrides: Overrides | None = None) -> Pi
     root = str(head.root or folder / STATE_FOLDER)
     try:
         filesystem(root)
+        if os.path.isfile(root):
+            raise ValueError(f"{root} is a file; name a folder")
     except (ValueError, ImportError) as error:
         raise document.error(["root"], f"root: {error}.") from error
     tracking = _tracking(head.tracking, folder)
@@ -125,6 +128,8 @@ def _in_order(steps: dict[str, Step], document: Document) -> dict[str, Step]:
         for setting, reference in step.stage.values_of(Reference):
             if reference.step not in steps:
                 remedy = suggest(reference.step, steps.keys() - {step.name})
+                if step.stage.takes.get(setting) == "model":
+                    remedy += f" A folder is written ./{reference}."
                 message = f"{step.name}: there is no step {reference.step}. {remedy}"
                 raise document.error(("steps", step.name, setting), message)
     try:
@@ -146,6 +151,11 @@ def _in_order(steps: dict[str, Step], document: Document) -> dict[str, Step]:
 
 def _check_inputs(pipeline: Pipeline) -> None:
     for step in pipeline.steps.values():
+        for setting, location in step.stage.values_of(Location):
+            below = pipeline.storage.root.removeprefix(f"{location}/")
+            if setting == "source" and below != pipeline.storage.root and not is_hidden(below):
+                message = "the root is inside this source, and would be read as data; move it."
+                raise pipeline.locate(step.name, SettingsError(message, setting))
         for setting, reference in step.stage.values_of(Reference):
             try:
                 step.stage.check_input(setting, reference, pipeline.steps[reference.step].stage)

@@ -41,7 +41,7 @@ def recipe_of(step: Step, files: Files, inputs: Mapping[str, Output]) -> Recipe:
     def portable(value: object) -> object:
         match value:
             case Reference():
-                return inputs[value.step].digest_of(value.part)
+                return step.stage.input_digest(value, inputs[value.step])
             case Location():
                 return "files"
             case BaseModel():

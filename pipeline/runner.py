@@ -78,6 +78,9 @@ def _run(
         Tracker(pipeline, display.warn) as tracker,
         Cluster(address, [str(pipeline.folder)]) as cluster,
     ):
+        stages = {step.name: step.stage for step in steps}
+        for caution in (text for stage in stages.values() for text in stage.cautions(stages)):
+            display.warn(caution)
         runner = _Runner(pipeline, cluster, tracker, display, retrying)
         results = {step.name: runner.take(step, sources.pop(step.name)) for step in steps}
         run_id = tracker.finish(results) or runner.latest_run_id

@@ -5,7 +5,9 @@ from typing import TYPE_CHECKING, Annotated
 
 from pydantic import Discriminator, Field, Tag
 
+from cluster.errors import Failure
 from cluster.listing import File
+from cluster.storage import Span, read
 from stages.errors import SettingsError
 from stages.settings import Location, Reference
 from stages.stage import Context, files_at
@@ -35,7 +37,12 @@ ModelPlace = dict[str, str] | str
 def model_source_files(setting: str, name: str | None) -> dict[str, list[File]]:
     if not isinstance(name, Location):
         return {}
-    files = [file for file in files_at(name, setting) if file.name in MODEL_FILES]
+    try:
+        files = [file for file in files_at(name, setting) if file.name in MODEL_FILES]
+    except SettingsError as error:
+        raise SettingsError(
+            f"{error} A Hugging Face model is written hf:ORG/NAME.", setting
+        ) from None
     for missing in set(MODEL_FILES) - {file.name for file in files}:
         raise SettingsError(f"{name} has no {missing}; name an exported model.", setting)
     return {setting: files}
@@ -52,10 +59,14 @@ def place_of(name: str, context: Context) -> ModelPlace:
 
 
 def load_from(place: ModelPlace) -> "Method":
-    from cluster.storage import Span, read
+    from safetensors import SafetensorError
+
     from stages.models.clip import Clip
     from stages.models.files import load_model
 
     if isinstance(place, str):
         return Clip.from_hub(place)
-    return load_model(lambda name: read(Span(place[name])))
+    try:
+        return load_model(lambda name: read(Span(place[name])))
+    except (SafetensorError, ValueError, RuntimeError) as error:
+        raise Failure(f"The model's files are damaged: {str(error).splitlines()[0]}") from error

@@ -81,6 +81,14 @@ class Stage(Settings):
             made = f"{reference.step} makes {KINDS[earlier.produces]}"
             raise SettingsError(f"{made}; name a step that makes {KINDS[wanted]}.", setting)
 
+    def input_digest(self, reference: Reference, output: Output) -> str:
+        """Covers all that the stage reads of an earlier step."""
+        return output.digest_of(reference.part)
+
+    def cautions(self, stages: Mapping[str, "Stage"]) -> list[str]:
+        """What is allowed but probably a mistake, given the pipeline's steps."""
+        return []
+
     def split_names(self) -> list[str] | None:
         """The splits that later steps may name, or None if they are those of its input."""
         return []

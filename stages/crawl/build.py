@@ -26,6 +26,7 @@ from stages.stage import Context
 
 PAGES_PER_TASK = 200
 LINKS_PER_PART = 100_000
+SHOWN, HELD = range(2)  # What is known of a URL: that a page shows it, or its bytes.
 
 
 def build_links(context: Context, settings: Crawl) -> Output:
@@ -39,9 +40,11 @@ def build_links(context: Context, settings: Crawl) -> Output:
                 counts["damaged_files"] += 1
                 context.log(Note(f"read up to the damage in {fault}"))
             contents = json.loads(context.storage.read(scan.found.path))
-            found.extend((url, (text, page)) for url, text, page in contents["links"])
+            found.extend((url, (SHOWN, text, page)) for url, text, page in contents["links"])
             held = contents["images"]
-            found.extend((url, (content, scan.images.path, *span)) for url, *span, content in held)
+            found.extend(
+                (url, (HELD, content, scan.images.path, *span)) for url, *span, content in held
+            )
         tar = TarWriter(saved.file)
         for links in batched(_merge(context, found, tar, counts), LINKS_PER_PART):
             parts.append(context.write(f"links-{len(parts):05}.parquet", links_to_parquet(links)))
@@ -92,8 +95,8 @@ def _merge(context: Context, found: Spill, tar: TarWriter, counts: Counter[str])
     """In URL order, which brings a link together with its image from any file of the crawl."""
     saved_images = {file.name: file for file in context.files["images"]}
     for url, values in found.groups():
-        shown = [value for value in values if len(value) == 2]
-        held = [value for value in values if len(value) == 4]
+        shown = [value[1:] for value in values if value[0] == SHOWN]
+        held = [value[1:] for value in values if value[0] == HELD]
         if any(not content for content, *_ in held):
             counts["dropped/image_opted_out"] += len(shown)
             continue

@@ -14,7 +14,9 @@ from stages.fetch.opt_outs import ALWAYS_ADDRESSED
 AS_WRITTEN = LexborDocumentOptions.WO_EVENTS
 LARGEST_PAGE = 16 << 20
 # Lazy loaders keep the real address in a data attribute, and a placeholder in src.
-SRC = ("data-src", "data-original", "data-lazy-src", "data-lazy", "data-orig-src", "src")
+LAZY_SRC = ("data-src", "data-original", "data-lazy-src", "data-lazy", "data-orig-src")
+ADDRESS = re.compile(r"[^{}./]*[./][^{}]*")  # Not a flag or a template.
+UNREADABLE_TYPES = ("image/svg+xml", "image/jxl")
 SRCSET = ("data-srcset", "data-lazy-srcset", "srcset")
 CANDIDATE = re.compile(r"[\s,]*(\S+?)(?:,+(?=\s|$)|\s+([\d.]*)([wx]?)[^,]*|$)")
 DECLARED_CHARSET = re.compile(rb"""<meta[^>]{0,200}?charset\s*=\s*["']?([\w-]+)""", re.I)
@@ -111,22 +113,25 @@ def _reference(image: LexborNode, attributes: Attributes) -> str:
     """The best address that the tag offers: the largest, and a placeholder as a last resort."""
     tags, parent = [attributes], image.parent
     if parent and parent.tag == "picture":
-        tags += [child.attributes for child in parent.iter() if child.tag == "source"]
-    offered = [_largest(srcset) for tag in tags for name in SRCSET if (srcset := tag.get(name))]
-    offered += [address for name in SRC if (address := attributes.get(name))]
+        sources = (child.attributes for child in parent.iter() if child.tag == "source")
+        tags += [tag for tag in sources if tag.get("type") not in UNREADABLE_TYPES]
+    sets = [srcset for tag in tags for name in SRCSET if (srcset := tag.get(name))]
+    offered = [url for _, url in sorted(map(_largest, sets), key=lambda pair: -pair[0])]
+    offered += [text for name in LAZY_SRC if ADDRESS.fullmatch(text := attributes.get(name) or "")]
+    offered.append(attributes.get("src") or "")
     real = [text for text in offered if text.lstrip()[:5].lower() not in ("", "data:")]
     if len(real) > 1:
         return next((text for text in real if not SPACER.search(f"/{text}")), real[0])
     return real[0] if real else ""
 
 
-def _largest(srcset: str) -> str:
+def _largest(srcset: str) -> tuple[float, str]:
     best, largest = "", -1.0
     for url, amount, unit in CANDIDATE.findall(srcset[:20_000]):
         with suppress(ValueError):
             if (size := float(amount or 1) * (1 if unit == "w" else 500)) > largest:
                 best, largest = url, size
-    return best
+    return largest, best
 
 
 def _is_small(attributes: Attributes, least: int) -> bool:

@@ -9,13 +9,14 @@ from itertools import chain
 from cluster.errors import Failure
 from cluster.session import Cluster
 from cluster.storage import Storage
-from stages.download.layout import OUTPUT_NAME, Fields, read_stats
+from stages.download.layout import OUTPUT_NAME, Fields, read_stats, stats_path
 from stages.download.lists import open_lists, shards_of
 from stages.download.options import DownloadOptions
-from stages.download.shard import Shard, download_shard
+from stages.download.shard import Shard, download_shard, is_outage
 from stages.errors import SettingsError
 from stages.events import Log, Note, Progress
 from stages.fetch.fan_out import map_fetching
+from stages.hashing import digest
 
 
 @dataclass
@@ -48,10 +49,8 @@ def download_all(options: DownloadOptions, cluster: Cluster, log: Log) -> Downlo
                 f"The output would overwrite {table.table.file.url}; choose another folder."
             )
     if options.incremental_mode == "overwrite":
-        # Only what a download writes. Statistics go first, so that a kill leaves no false "done".
-        for match in sorted(present, key=lambda match: match[2] != "_stats.json"):
-            storage.remove(match[0])
-            storage.remove(match[1])
+        for name in {match[1] for match in present}:
+            _remove_shard(storage, name)
     finished = [int(match[1]) for match in present if match[2] == "_stats.json"]
     first = max(finished, default=-1) + 1 if options.incremental_mode == "extend" else 0
     result = DownloadResult(storage.root)
@@ -77,6 +76,10 @@ def download_all(options: DownloadOptions, cluster: Cluster, log: Log) -> Downlo
             log(Progress(result.urls, None, str(result)))
     if not result.successes:
         raise Failure(f"Nothing was downloaded: {result}." + _advice(result))
+    end = first + result.shards_built + result.shards_reused
+    for name in (options.shard_name(number) for number in finished if number >= end):
+        if (read_stats(storage, name) or {}).get("list") == digest(options.url_list):
+            _remove_shard(storage, name)  # The list has become shorter.
     if options.output_format == "webdataset":
         _write_length(storage)
     return result
@@ -84,14 +87,19 @@ def download_all(options: DownloadOptions, cluster: Cluster, log: Log) -> Downlo
 
 def _still_holds(stats: Fields, shard: Shard) -> bool:
     """img2dataset's own shards have no fingerprint, and are trusted as it trusts them."""
-    outage = stats.get("retryable", 0) > stats["count"] / 2
-    return not outage and stats.get("fingerprint", shard.fingerprint) == shard.fingerprint
+    failed = not stats["successes"] or is_outage(stats.get("retryable", 0), stats["count"])
+    return not failed and stats.get("fingerprint", shard.fingerprint) == shard.fingerprint
+
+
+def _remove_shard(storage: Storage, name: str) -> None:
+    """Its statistics go first, so that a kill leaves no false "done"."""
+    for path in (stats_path(name), f"{name}.tar", f"{name}.parquet", name):
+        storage.remove(path)
 
 
 def _advice(result: DownloadResult) -> str:
-    return " If the hosts are yours, list them with --allow_hosts." * (
-        "address_refused" in result.reasons
-    )
+    refused = "address_refused" in result.reasons
+    return " If the hosts are yours, list them with --allow_hosts." if refused else ""
 
 
 def _write_length(storage: Storage) -> None:

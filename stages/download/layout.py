@@ -33,6 +33,7 @@ def write_shard(
 ) -> None:
     """`copied` describes the columns that come from the list. Each file appears only when whole."""
     schema, layout = _schema(options, copied), options.output_format
+    stale = set(storage.sizes(name))
     with ExitStack() as files:
         if layout != "dummy":
             draft = files.enter_context(storage.writing(f"{name}.parquet"))
@@ -44,17 +45,18 @@ def write_shard(
         def stored(fields: Fields, image: bytes | None) -> Fields:
             if layout == "parquet":
                 return fields | {options.encode_format: image}
-            for member, data in (
-                _members(options, fields, image) if image and layout != "dummy" else ()
-            ):
-                tar.add(member, data) if layout == "webdataset" else storage.write(
-                    f"{name}/{member}", data
-                )
+            for member, data in _members(options, fields, image) if image else ():
+                if layout == "webdataset":
+                    tar.add(member, data)
+                elif layout == "files":
+                    stale.discard(storage.write(f"{name}/{member}", data).path)
             return fields
 
         for rows in batched((stored(*sample) for sample in samples), 1000):
             if layout != "dummy":
                 parquet.write_table(pa.Table.from_pylist(rows, schema))
+    for path in stale:
+        storage.remove(path)
 
 
 def _schema(options: DownloadOptions, copied: pa.Schema) -> pa.Schema:

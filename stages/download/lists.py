@@ -1,8 +1,9 @@
 """Cuts URL lists into numbered shards, with their columns named as img2dataset names them."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import count
 from typing import Any
 
 import pyarrow as pa
@@ -13,17 +14,20 @@ from stages.batching import batched
 from stages.download.options import DownloadOptions
 from stages.download.shard import Shard
 from stages.errors import SettingsError
-from stages.hashing import digest, digest_of_text
+from stages.hashing import digest
 from stages.sources.columns import ImageTable
 from stages.sources.entry import Wanted, as_texts
 from stages.sources.files import TABLE_SUFFIXES, suffix
 from stages.stage import files_at
 
-NUMBER = re.compile(r"-?(0|[1-9]\d{0,17})(\.\d+)?([eE][-+]?\d{1,2})?")
-# Flags that leave a finished shard as it is.
-INCIDENTAL = {"url_list", "output_folder", "processes_count", "thread_count", "timeout", "retries"}
-INCIDENTAL |= {"enable_wandb", "wandb_project", "distributor", "subjob_size", "max_shard_retry"}
-INCIDENTAL |= {"incremental_mode", "per_host", "input_format", "url_col", "user_agent_token"}
+# The narrowest first. A text file declares no types, so they are recognised by their look.
+LOOKS = {
+    pa.int64(): re.compile(
+        r"-?(0|[1-9]\d{0,17}|[1-8]\d{18}|9[01]\d{17}|92[01]\d{16}|922[0-2]\d{15})"
+    ),
+    pa.float64(): re.compile(r"-?(0|[1-9]\d{0,14})(\.\d+)?([eE][-+]?\d{1,2})?"),
+    pa.bool_(): re.compile("true|false", re.I),
+}
 
 
 def open_lists(options: DownloadOptions) -> list[ImageTable]:
@@ -54,33 +58,28 @@ def _read_as(file: File, form: str | None) -> File:
 
 def shards_of(lists: Sequence[ImageTable], options: DownloadOptions, first: int) -> Iterator[Shard]:
     """Each list begins a new shard."""
-    flags = digest(
-        {key: str(value) for key, value in options.chosen().items() if key not in INCIDENTAL}
-    )
-    batches = (
-        (table, batch)
-        for table in lists
-        for batch in batched(table.rows(), options.number_sample_per_shard)
-    )
-    for number, (table, batch) in enumerate(batches, first):
-        name = table.table.file.name
-        faults = {i: f"{name}:{row.line}: {row.error}" for i, row in enumerate(batch) if row.error}
-        sources = _sources(table, options)
-        cells = {ours: [row.cells.get(theirs) for row in batch] for ours, theirs in sources.items()}
-        texts = {"url", "caption", *(options.verify_hash or ())[1:]}
-        columns = {
-            ours: _texts(values)
-            if ours in texts
-            else _typed(values, table.table.types.get(sources[ours]))
-            for ours, values in cells.items()
-        }
-        fingerprint = digest_of_text(
-            flags
-            + to_json(
+    numbers = count(first)
+    for table in lists:
+        name, sources = table.table.file.name, _sources(table, options)
+        types = _types(table, [sources[column] for column in options.copied_columns])
+        for batch in batched(table.rows(), options.number_sample_per_shard):
+            faults = {
+                i: f"{name}:{row.line}: {row.error}" for i, row in enumerate(batch) if row.error
+            }
+            cells = {
+                ours: [row.cells.get(theirs) for row in batch] for ours, theirs in sources.items()
+            }
+            columns = {
+                ours: _typed(values, types[sources[ours]])
+                if ours in options.copied_columns
+                else _texts(values)
+                for ours, values in cells.items()
+            }
+            contents = to_json(
                 [c.to_pylist() for c in columns.values()], bytes_mode="hex", fallback=str
-            ).decode()
-        )
-        yield Shard(number, pa.table(columns), faults, fingerprint)
+            )
+            fingerprint = digest([options.shaping_flags, contents.decode()])
+            yield Shard(next(numbers), pa.table(columns), faults, fingerprint)
 
 
 def _sources(table: ImageTable, options: DownloadOptions) -> dict[str, str]:
@@ -98,18 +97,25 @@ def _texts(cells: Sequence[Any]) -> pa.Array:
     return pa.array([text.encode(errors="replace").decode() or None for text in texts], pa.string())
 
 
-def _typed(cells: Sequence[Any], declared: pa.DataType | None) -> pa.Array:
-    """Text files declare no types, so a column of numbers is recognised by its look."""
-    if declared:
-        return pa.array(cells, declared)
+def _types(table: ImageTable, columns: Sequence[str]) -> Mapping[str, pa.DataType | None]:
+    """From the whole list, so that all of its shards agree. None stands for nested JSON."""
+    if table.table.types or not columns:
+        return table.table.types
+    possible: dict[str, list[pa.DataType | None]] = {
+        name: [*LOOKS, pa.string()] for name in columns
+    }
+    for row in table.rows():
+        for name, kinds in possible.items():
+            if isinstance(cell := row.cells.get(name), list | dict):
+                kinds[:] = [None]
+            elif cell not in (None, "") and len(kinds) > 1:
+                kinds[:] = [k for k in kinds if k not in LOOKS or LOOKS[k].fullmatch(str(cell))]
+    return {name: kinds[0] for name, kinds in possible.items()}
+
+
+def _typed(cells: Sequence[Any], kind: pa.DataType | None) -> pa.Array:
     with suppress(pa.ArrowException, OverflowError, UnicodeError):
-        if not all(isinstance(cell, str | None) for cell in cells):
-            return pa.array(cells)
-    column = _texts(cells)
-    if column.null_count < len(cells) and all(
-        NUMBER.fullmatch(str(cell)) for cell in cells if cell
-    ):
-        for kind in (pa.int64(), pa.float64()):
-            with suppress(pa.ArrowException):
-                return column.cast(kind)
-    return column
+        if all(isinstance(cell, str | None) for cell in cells) and kind in LOOKS:
+            return _texts(cells).cast(kind)
+        return pa.array(cells, kind)
+    return _texts(cells)

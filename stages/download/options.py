@@ -6,6 +6,7 @@ from typing import Annotated, Literal, Self
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from stages.fetch.settings import OPT_OUTS, FetchSettings, Words
+from stages.hashing import digest
 from stages.images.settings import PixelSettings, SizeLimits
 from stages.settings import Location, Settings
 
@@ -68,14 +69,14 @@ class DownloadOptions(Settings):
     verify_hash: tuple[str, Hash] | None = None
     distributor: Literal["multiprocessing", "ray"] = "multiprocessing"
     subjob_size: int = 1000
-    retries: int | None = Field(None, ge=0, le=10)
+    retries: int | None = Field(None, ge=0, le=100)
     disable_all_reencoding: bool = False
     min_image_size: int = Field(0, ge=0)
     max_image_area: float = Field(math.inf, gt=0, allow_inf_nan=True)
     max_aspect_ratio: float = Field(math.inf, gt=0, allow_inf_nan=True)
     incremental_mode: Literal["incremental", "overwrite", "extend"] = "incremental"
     max_shard_retry: int = 1
-    user_agent_token: str | None = Field(None, pattern=r"^[\w.-]+$")
+    user_agent_token: str | None = Field(None, pattern=r"^[ -~]+$")
     disallowed_header_directives: Words = OPT_OUTS
     ignore_ssl_certificate: bool = False
     allow_hosts: Words = ()
@@ -140,6 +141,15 @@ class DownloadOptions(Settings):
     @property
     def copied_columns(self) -> list[str]:
         return list(dict.fromkeys([*self.save_additional_columns, *filter(None, [self.bbox_col])]))
+
+    @property
+    def shaping_flags(self) -> str:
+        """Those that decide what a shard holds, given the same downloads."""
+        shaping = {"output_format", "skip_reencode", "disable_all_reencoding", "extract_exif"}
+        shaping |= {"compute_hash", "bbox_col", "oom_shard_count", "number_sample_per_shard"}
+        return digest(
+            [self.pixels.chosen(), self.limits.chosen(), self.model_dump(include=shaping)]
+        )
 
     def shard_name(self, number: int) -> str:
         return f"{number:0{self.oom_shard_count}}"

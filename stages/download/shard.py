@@ -11,10 +11,12 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import pyarrow as pa
 
+from cluster.errors import Failure
 from cluster.storage import Storage
-from stages.download.layout import SIZES, Fields, stats_path, write_shard
+from stages.download.layout import SIZES, Fields, read_stats, stats_path, write_shard
 from stages.download.options import DownloadOptions
 from stages.errors import Rejected
+from stages.hashing import digest
 from stages.images.convert import convert
 from stages.images.exif import exif_without_location
 from stages.images.verify import verify_hash
@@ -46,6 +48,7 @@ def download_shard(
 ) -> Fields:
     started, name = time.time(), options.shard_name(shard.number)
     rows, pixels, limits = shard.rows.to_pylist(), options.pixels, options.limits
+    earlier = read_stats(storage, name)
     statuses, messages, reasons = Counter[str](), Counter[str](), Counter[str]()
 
     def process(index: int, data: bytes | Rejected) -> tuple[Fields, bytes | None, Rejected | None]:
@@ -84,9 +87,23 @@ def download_shard(
             messages[fields["error_message"] or "success"] += 1
             reasons.update([fault.reason] if fault else [])
             yield fields, image
+        if (
+            earlier
+            and is_outage(statuses["retryable"], len(rows))
+            and statuses["success"] < earlier["successes"]
+        ):
+            raise Failure(
+                f"Shard {name} mostly failed, so the earlier one is kept. Try again later."
+            )
+        storage.remove(stats_path(name))
 
-    storage.remove(stats_path(name))
-    storage.remove(name)
+    if (
+        options.output_format == "files"
+        and earlier
+        and earlier.get("fingerprint") != shard.fingerprint
+    ):
+        earlier = None  # Its files are replaced one by one, so it cannot be kept.
+        storage.remove(stats_path(name))
     write_shard(storage, name, options, shard.rows.schema, counted())
     stats = {
         "count": len(rows),
@@ -100,9 +117,14 @@ def download_shard(
         "reasons": dict(reasons.most_common()),
         "retryable": statuses["retryable"],
         "fingerprint": shard.fingerprint,
+        "list": "" if options.incremental_mode == "extend" else digest(options.url_list),
     }
     storage.write(stats_path(name), json.dumps(stats, indent=4).encode())  # Last: it means "done".
     return stats
+
+
+def is_outage(retryable: int, count: int) -> bool:
+    return retryable > count / 2
 
 
 def _message(fault: Rejected) -> str:

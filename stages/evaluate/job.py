@@ -14,9 +14,9 @@ from stages.events import Artifact
 from stages.hashing import digest
 from stages.images.sheet import SHEET_SAMPLES
 from stages.model_source import ModelPlace, load_from
+from stages.models.devices import device_of
 from stages.models.method import Captions
 from stages.output import Output
-from stages.pretrain.team import device_of
 from stages.shards.dataset import Dataset
 
 

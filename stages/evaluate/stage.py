@@ -12,6 +12,7 @@ from stages.evaluate import TASKS
 from stages.labels.prompts import DEFAULT_PROMPTS, Prompts
 from stages.model_source import ModelName, model_source_files, place_of
 from stages.output import Output
+from stages.pretrain.stage import Pretrain
 from stages.settings import Reference, as_list
 from stages.stage import Context, Kind, Stage
 
@@ -50,6 +51,19 @@ class Evaluate(Stage):
             if TASKS[task].needs_labels:
                 message = f"{task} needs labels, and {reference.step} has none; name a labels step."
                 raise SettingsError(message, setting)
+
+    def input_digest(self, reference: Reference, output: Output) -> str:
+        # The classes to choose among are those of the whole dataset.
+        return output.digest + (reference.part or "")
+
+    def cautions(self, stages: Mapping[str, Stage]) -> list[str]:
+        trainer, scored = stages.get(self.model), self.from_
+        return [
+            f"{self.model} trains on {seen}, so its scores on {scored} are not held out."
+            for seen in (trainer.from_ if isinstance(trainer, Pretrain) else ())
+            if seen.step == scored.step
+            and (seen.part == scored.part or None in (seen.part, scored.part))
+        ]
 
     def run(self, context: Context) -> Output:
         model = place_of(self.model, context)

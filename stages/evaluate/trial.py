@@ -45,7 +45,9 @@ class Trial:
             embeddings.append(self._embedder.embed_images(self.images(rows)))
             done += len(rows)
             self.log(Progress(done, len(self.rows), f"{done:,} of {len(self.rows):,} images"))
-        return torch.cat(embeddings)
+        if not (whole := torch.cat(embeddings)).isfinite().all():
+            raise Failure("The model's embeddings are not finite; its training diverged.")
+        return whole
 
     def embed_texts(self, texts: Sequence[str]) -> Tensor:
         return torch.cat(list(map(self._embedder.embed_texts, batched(texts, TEXTS_PER_BATCH))))

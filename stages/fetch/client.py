@@ -23,7 +23,8 @@ from stages.fetch.settings import FetchSettings
 REDIRECTS = {301, 302, 303, 307, 308}
 WORTH_RETRYING = {408, 429, 500, 502, 503, 504}
 LONGEST_URL = 8192
-DNS_THREADS, DNS_CACHE_SECONDS = 64, 300
+SHORTEST_PAUSE_SECONDS = 0.1
+DNS_CACHE_SECONDS = 300
 ALREADY_ENCODED = re.compile(r"[\w\-.~:/?#\[\]@!$&'()*+,;=%]+", re.ASCII)
 
 
@@ -42,7 +43,7 @@ class Redirect(NamedTuple):
 def parse_url(text: str, base: URL | None = None) -> URL:
     try:
         # Encoding a signed URL afresh would break its signature.
-        url = URL(text, encoded=bool(ALREADY_ENCODED.fullmatch(text)))
+        url = URL(text, encoded=bool(ALREADY_ENCODED.fullmatch(text)) and "/." not in text)
         url = base.join(url) if base else url
         if (
             url.scheme in ("http", "https")
@@ -51,9 +52,9 @@ def parse_url(text: str, base: URL | None = None) -> URL:
             and len(text) <= LONGEST_URL
         ):
             return url
-    except ValueError:
+    except (ValueError, IndexError):
         pass
-    raise Rejected("bad_url", text if base else "")
+    raise Rejected("bad_url", text if base else "it is no http or https address")
 
 
 class Client:
@@ -64,7 +65,7 @@ class Client:
         self._policy = AddressPolicy(settings.allow_hosts)
         connector = aiohttp.TCPConnector(
             limit=0,
-            resolver=_Resolver(self._policy),
+            resolver=_Resolver(self._policy, settings.connections),
             ttl_dns_cache=DNS_CACHE_SECONDS,
             ssl=settings.verify_tls and ssl.create_default_context(),
         )
@@ -145,9 +146,10 @@ class Client:
 class _Resolver(AbstractResolver):
     """Drops forbidden addresses from the very answer that the connection then uses."""
 
-    def __init__(self, policy: AddressPolicy) -> None:
+    def __init__(self, policy: AddressPolicy, connections: int) -> None:
         self._policy = policy
-        self._threads = ThreadPoolExecutor(DNS_THREADS)
+        # Started as needed. Dead names outlast their deadline, and must not hold up live ones.
+        self._threads = ThreadPoolExecutor(4 * connections)
 
     async def resolve(
         self, host: str, port: int = 0, family: socket.AddressFamily = socket.AF_INET
@@ -190,7 +192,7 @@ def _pause(reply: aiohttp.ClientResponse) -> float | None:
         )
     except (ValueError, OverflowError):
         return 1 if reply.status == 429 else None
-    return max(0, seconds)
+    return max(SHORTEST_PAUSE_SECONDS, seconds)
 
 
 async def _read(reply: aiohttp.ClientResponse, limit: int) -> bytes:

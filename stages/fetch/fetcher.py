@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
 from typing import Any
 
@@ -28,12 +28,18 @@ BURST = 32
 EXTRA_TRIES_WHEN_PAUSED = 3
 
 
+@dataclass
+class _Call:
+    outcomes: SimpleQueue[_Outcome] = field(default_factory=SimpleQueue)
+    cancelled: bool = False
+
+
 @dataclass(slots=True)
 class _Job:
     url: URL
     seconds_left: float
     index: int
-    outcomes: SimpleQueue[_Outcome]
+    call: _Call
     tries: int = 1
     redirects: int = 0
 
@@ -62,22 +68,24 @@ class Fetcher:
         Callers get their outcomes in bursts, one caller at a time: threads that all work at once
         lose a third of the time to handing the interpreter around.
         """
-        outcomes: SimpleQueue[_Outcome] = SimpleQueue()
+        call = _Call()
 
-        def submit() -> None:
-            for index, text in enumerate(urls):
+        async def submit() -> None:
+            # Shuffled, so that a run of bad rows does not look like a dead host.
+            for index in random.Random(0).sample(range(len(urls)), len(urls)):
                 try:
-                    self._queue(_Job(parse_url(text), self._settings.timeout, index, outcomes))
+                    self._queue(_Job(parse_url(urls[index]), self._settings.timeout, index, call))
                 except Rejected as fault:
-                    outcomes.put((index, fault))
+                    call.outcomes.put((index, fault))
 
-        self._loop.call_soon_threadsafe(submit)
-        bursts = self._bursts(outcomes, len(urls))
+        self._loop.call_soon_threadsafe(self._spawn, submit())
+        bursts = self._bursts(call.outcomes, len(urls))
         try:
             for burst in bursts:
                 with self._working:
                     yield from burst
         finally:
+            call.cancelled = True
             for _ in bursts:  # If the caller failed, its downloads must still leave the buffer.
                 pass
 
@@ -132,16 +140,20 @@ class Fetcher:
     def _deliver(self, job: _Job, outcome: bytes | Rejected) -> None:
         if isinstance(outcome, bytes):
             self._turns.buffer(len(outcome))
-        job.outcomes.put((job.index, outcome))
+        job.call.outcomes.put((job.index, outcome))
 
     async def _attempt(self, host: Host[_Job], job: _Job) -> None:
         outcome: bytes | Redirect | Rejected
         try:
+            if job.call.cancelled:
+                raise Rejected("cancelled", passing=True)
             if self._settings.robots_txt:
                 await self._robots.check(job.url)
             outcome = await self._request(host, job)
         except Rejected as fault:
             outcome = fault.with_traceback(None)
+        except Exception as error:  # Whatever one server manages to provoke costs only its row.
+            outcome = Rejected("bad_reply", repr(error), passing=True)
         delay = self._delay_before_next(job, outcome)
         if delay is not None:
             self._loop.call_later(delay, self._queue, job)

@@ -38,5 +38,5 @@ def _means_noindex(directive: re.Match[str]) -> bool:
         return directive["rule"] == "none"
     try:
         return dates.parse(directive["date"], ignoretz=True).replace(tzinfo=UTC) < datetime.now(UTC)
-    except (ValueError, OverflowError):
+    except (ValueError, ArithmeticError):
         return False

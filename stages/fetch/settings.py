@@ -18,7 +18,7 @@ class FetchSettings(Settings):
     """A larger download is cut short and rejected."""
     max_redirects: int = Field(5, ge=0, le=30)
     """Each is checked like the URL itself."""
-    retries: int = Field(2, ge=0, le=10)
+    retries: int = Field(2, ge=0, le=100)
     """Further tries after a dropped connection or a status of 408, 429, 500, 502, 503 or 504."""
     per_host: int = Field(8, ge=1)
     """The most requests to one host at a time, over all workers. Raise it for your own CDN."""
@@ -30,7 +30,7 @@ class FetchSettings(Settings):
     """Obey each site's robots.txt."""
     opt_outs: Words = OPT_OUTS
     """The X-Robots-Tag directives that reject an image. `[]` ignores the header."""
-    user_agent_token: str | None = Field(None, pattern=r"^[\w.-]+$")
+    user_agent_token: str | None = Field(None, pattern=r"^[ -~]+$")
     """Your own name in the User-Agent header. Rules addressed to it are obeyed too."""
     verify_tls: bool = True
     """To trust a private authority instead, set `SSL_CERT_FILE`."""

@@ -23,6 +23,7 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from stages.errors import Rejected
 from stages.images import jpeg
+from stages.images.rare import open_rare
 
 Pixels = NDArray[np.uint8]
 """Height x width x RGBX. The unused fourth channel lets the resizer use whole SIMD lanes."""
@@ -101,7 +102,7 @@ def _decode_jpeg(data: bytes, size_for: Callable[[Size], Size], smooth: Filters)
 def _decode_with_pillow(data: bytes, size_for: Callable[[Size], Size]) -> tuple[Pixels, str]:
     _register_heif()
     try:
-        image = Image.open(io.BytesIO(data), formats=FORMATS)
+        image = _open(data, size_for)
         size_for(Size(*image.size))
         image.load()
         upright = image.getexif().get(ExifTags.Base.Orientation, 1) == 1
@@ -119,6 +120,15 @@ def _decode_with_pillow(data: bytes, size_for: Callable[[Size], Size]) -> tuple[
         flat.height, flat.width, 4
     )
     return pixels, str(image.format).lower() if flat is image else ""
+
+
+def _open(data: bytes, size_for: Callable[[Size], Size]) -> Image.Image:
+    try:
+        return Image.open(io.BytesIO(data), formats=FORMATS)
+    except UnidentifiedImageError:
+        if image := open_rare(data, lambda *size: size_for(Size(*size))):
+            return image
+        raise
 
 
 def _flatten(image: Image.Image) -> Image.Image:

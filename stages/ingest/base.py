@@ -46,6 +46,8 @@ class ImageStage(PixelSettings, SizeLimits, FetchSettings, Stage):
     """The share of each split. By default train 0.8, val 0.1 and test 0.1."""
     split_by: str | None = None
     """A column whose equal values stay in one split, such as a product or a patient."""
+    split_column: str | None = None
+    """A column that names each sample's split, which must be one of `splits`."""
     max_rejected: float = Field(0.5, ge=0, le=1)
     """The step fails if a larger share of its inputs is rejected."""
     shard_size: int = Field(10_000, ge=1, le=1_000_000)
@@ -79,9 +81,14 @@ class ImageStage(PixelSettings, SizeLimits, FetchSettings, Stage):
     def split_names(self) -> list[str] | None:
         return list(self.splits or DEFAULT_SPLITS)
 
+    def used_columns(self) -> list[str]:
+        splitting = (self.split_by, self.split_column)
+        return list(
+            filter(None, (*splitting, self.version_column, self.hash_column, self.blur_column))
+        )
+
     def kept_columns(self) -> Sequence[str]:
-        used = (self.split_by, self.version_column, self.hash_column, self.blur_column)
-        return list(dict.fromkeys([*self.keep_columns, *filter(None, used)]))
+        return list(dict.fromkeys([*self.keep_columns, *self.used_columns()]))
 
     def with_version(self, row: "Row") -> "Row":
         """Extends the row's content by the cells that decide what is stored for it."""
@@ -96,6 +103,14 @@ class ImageStage(PixelSettings, SizeLimits, FetchSettings, Stage):
         return row._replace(reason=reason, detail=size) if reason else row
 
     def with_split(self, row: "Row") -> "Row":
+        if self.split_column and not row.reason:
+            name = str(column_of(row, self.split_column, "split_column")).strip().lower()
+            names = {known.lower(): known for known in self.splits or DEFAULT_SPLITS}
+            if name not in names:
+                raise SettingsError(
+                    f"{row.source} has the split {name!r}; list it in splits.", "split_column"
+                )
+            return row._replace(split=names[name])
         group = row.key
         if self.split_by and not row.reason:
             value = column_of(row, self.split_by, "split_by")

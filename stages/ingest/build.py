@@ -1,9 +1,11 @@
 """Builds a dataset from a source's entries, processing only the images that are new."""
 
-from collections.abc import Callable, Iterable, Iterator
+import json
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 
 from stages.batching import batched
+from stages.errors import SettingsError
 from stages.events import Artifact
 from stages.fetch.settings import PACE, FetchSettings
 from stages.hashing import digest, digest_of_text
@@ -18,7 +20,7 @@ from stages.shards.index import Row
 from stages.shards.pool import Known, Pool
 from stages.shards.spill import Spill
 from stages.shards.writer import write_dataset
-from stages.sources.entry import Entry
+from stages.sources.entry import Entry, as_columns
 from stages.stage import Context
 
 PIXEL_REVISION = 1  # Raise it when a change to the code changes stored images.
@@ -68,10 +70,14 @@ def log_samples(context: Context, output: Output) -> None:
 
 def _merge(listed: Spill, stage: ImageStage, describe: Describe) -> Iterator[Input]:
     """One row for each image, in key order, with where to read the image."""
+    unseen, readable = set(stage.kept_columns()), False
     for key, group in listed.groups():
         entries = list(map(Entry._make, group))
         first = entries[0]
-        row = Row(key, first.source, columns=first.columns, content=first.content)
+        row = Row(key, first.source, columns=_merged_columns(entries, stage), content=first.content)
+        readable = readable or not first.reason
+        if unseen and row.columns:
+            unseen -= {name for name, cell in json.loads(row.columns).items() if cell is not None}
         if first.reason:
             row = row._replace(reason=first.reason, detail=first.detail)
         else:
@@ -79,6 +85,19 @@ def _merge(listed: Spill, stage: ImageStage, describe: Describe) -> Iterator[Inp
                 stage.with_version(row), [text for entry in entries for text in entry.texts]
             )
         yield Input(stage.with_split(row), first.url, first.offset, first.size)
+    if unseen and readable:
+        raise SettingsError(f"No sample has a value for {min(unseen)}; check its name.", "source")
+
+
+def _merged_columns(entries: Sequence[Entry], stage: ImageStage) -> str:
+    """Where an image's rows disagree in a column that is only carried along, it becomes a list."""
+    if len({entry.columns for entry in entries}) == 1:
+        return entries[0].columns
+    rows = [json.loads(entry.columns or "{}") for entry in entries]
+    for name in set(stage.keep_columns) - set(stage.used_columns()):
+        cells = list({json.dumps(row.get(name)): row.get(name) for row in rows}.values())
+        rows[0][name] = cells if len(cells) > 1 else cells[0]
+    return as_columns(rows[0])
 
 
 def _finished(rows: Spill, known: Known) -> Iterator[Row]:

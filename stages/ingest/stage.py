@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, ClassVar
 
 from pydantic import Field
 
+from stages.events import Note
 from stages.fetch.settings import Words
 from stages.ingest.base import ImageStage
 from stages.ingest.captions import normalise
@@ -46,6 +47,8 @@ class Ingest(ImageStage):
         else:
             source = self.open_source(context.files["source"])
             entries, captioned = source.entries(context), source.has_texts()
+        if not captioned:
+            context.log(Note("The source has no captions, so the images are stored without any."))
         return build_dataset(context, self, entries, partial(_with_captions, required=captioned))
 
 

@@ -11,12 +11,16 @@ WORD_START = re.compile(r"(?<=[a-z]{2})(?=[A-Z][a-z])|(?<=[A-Z]{2})(?=[A-Z][a-z]
 LISTED = re.compile(r"""\s*(?:"([^"]*)"|'([^']*)'|([^,]+))\s*(?:,|$)""")
 
 
-def class_name(label: str, names: Mapping[str, str]) -> str:
-    """`002.Golden_Retriever` gives `golden retriever`; the levels of a path stay apart."""
+def class_name(label: str, names: Mapping[str, str], whole: bool = False) -> str:
+    """`002.Golden_Retriever` gives `golden retriever`; the levels of a path stay apart.
+
+    A `whole` name keeps its numbering and what follows a comma.
+    """
     path = named(label, names) or ">".join(
         named(level.strip(), names) or level for level in label.split(">")
     )
-    return LEVEL.join(filter(None, map(_plain, path.split(">"))))
+    levels = (level if whole else _shortened(level) for level in path.split(">"))
+    return LEVEL.join(filter(None, map(_plain, levels)))
 
 
 def is_id(label: str) -> bool:
@@ -39,7 +43,8 @@ def split_cell(cell: str, separators: str) -> list[str]:
         labels = ["".join(groups) for groups in LISTED.findall(cell[1:-1])]
     else:
         labels = re.split(f"[{re.escape(separators)}]", cell) if separators else [cell]
-    return [label.strip() for label in labels if label.strip()]
+    # pandas writes whole numbers as floats once a cell is empty.
+    return [re.sub(r"^(\d+)\.0$", r"\1", label.strip()) for label in labels if label.strip()]
 
 
 def commas_separate(cells: Collection[str]) -> bool:
@@ -50,10 +55,13 @@ def commas_separate(cells: Collection[str]) -> bool:
     return sum(any(uses[label] > 1 for label in labels) for labels in several) > len(several) / 2
 
 
-def _plain(name: str) -> str:
-    name = unicodedata.normalize("NFC", name)
+def _shortened(name: str) -> str:
     if "&" not in name:  # "Food, Beverages & Tobacco" is one name, not a list of synonyms.
         name = re.split(r",(?!\d)", name)[0]
-    name = WORD_START.sub(" ", NUMBERING.sub("", name.strip()))
+    return NUMBERING.sub("", name.strip())
+
+
+def _plain(name: str) -> str:
+    name = WORD_START.sub(" ", unicodedata.normalize("NFC", name))
     name = re.sub(r"_|(?<=[^\W\d]{2})-(?=\w)", " ", name)  # "t-shirt" and "747-400" keep theirs.
     return " ".join(name.lower().split())

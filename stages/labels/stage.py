@@ -1,7 +1,6 @@
 """The `labels` stage."""
 
 from collections.abc import Iterator, Mapping
-from itertools import chain, islice
 from typing import TYPE_CHECKING, Self
 
 from pydantic import Field, model_validator
@@ -21,8 +20,6 @@ from stages.stage import Context, Stage
 
 if TYPE_CHECKING:
     from stages.shards.index import Row
-
-SURVEYED_SAMPLES = 20_000
 
 
 class Labels(ImageStage):
@@ -70,7 +67,7 @@ class Labels(ImageStage):
 
     @property
     def _inherits_splits(self) -> bool:
-        return bool(self.from_ and not self.splits and not self.split_by)
+        return bool(self.from_ and not (self.splits or self.split_by or self.split_column))
 
     def run(self, context: Context) -> Output:
         from stages.ingest.build import build_dataset
@@ -79,11 +76,9 @@ class Labels(ImageStage):
         if self.from_:
             return self._relabel(context, self.from_)
         source = self.open_source(context.files["source"])
-        entries = source.entries(context)
-        start = list(islice(entries, SURVEYED_SAMPLES))
-        cells = {text for entry in start for text in entry.texts}
+        cells = {text for entry in source.entries(context) for text in entry.texts}
         describe = self._labeller(context, cells, in_table=isinstance(source, Tables))
-        return build_dataset(context, self, chain(start, entries), describe)
+        return build_dataset(context, self, source.entries(context), describe)
 
     def _relabel(self, context: Context, earlier: Reference) -> Output:
         from stages.ingest.build import log_samples
@@ -95,7 +90,7 @@ class Labels(ImageStage):
             values = (column_of(row, name, "label_column") for name in self.label_column)
             return [text for value in values for text in as_texts(value)]
 
-        cells = {cell for row in islice(dataset.rows(), SURVEYED_SAMPLES) for cell in cells_of(row)}
+        cells = {cell for row in dataset.rows() for cell in cells_of(row)}
         describe = self._labeller(context, cells, in_table=True)
         bare = (row._replace(captions=(), original_captions=()) for row in dataset.rows())
         rows: Iterator[Row] = (self.within_limits(describe(row, cells_of(row))) for row in bare)
@@ -112,9 +107,9 @@ class Labels(ImageStage):
         separators = self.label_separator
         if separators is None:
             separators = (";|," if commas_separate(cells) else ";|") if in_table else ""
-        if not names and cells and all(map(is_id, cells)):
+        if not names and cells and all(is_id(cell.removesuffix(".0")) for cell in cells):
             context.log(Note("The labels are numbers. If they stand for names, set `names`."))
-        return Labeller(separators, names, self.prompts)
+        return Labeller(cells, separators, names, self.prompts)
 
 
 def _names_in(files: Mapping[str, list[File]]) -> dict[str, str]:

@@ -54,6 +54,8 @@ class Config:
     context: int
     size: str = ""
     """The size that it was made from, whose recipe trains it."""
+    freeze_tower: bool = True
+    """Whether a borrowed tower was frozen in its last training."""
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,7 @@ class ConvTower(nn.Module):
         for inputs, outputs in pairwise(widths):
             layers += [*_convolution(inputs, outputs, 3, 2), *_convolution(outputs, outputs, 3, 1)]
         self.layers = nn.Sequential(*layers).to(memory_format=torch.channels_last)
-        side = image_size >> len(widths)
+        side = -(-(image_size // 2) // 2 ** (len(widths) - 1))  # Only the first layer rounds down.
         self.positions = nn.Parameter(0.02 * torch.randn(side * side, self.width))
         self.norm = nn.LayerNorm(self.width)
 

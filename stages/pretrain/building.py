@@ -36,9 +36,14 @@ def first_model(
 ) -> Method:
     torch.manual_seed(settings.seed)
     model = _continued(settings, init) if init else _fresh(settings, datasets, storage, folder)
-    if settings.freeze_tower:
-        for weight in model.pretrained_weights():
-            weight.requires_grad_(False)
+    if settings.freeze_tower is not None or settings.tower_lr:
+        if not model.pretrained_weights():
+            raise Failure(
+                "freeze_tower and tower_lr are for an image_tower, and this model has none."
+            )
+        model.config = replace(model.config, freeze_tower=bool(settings.freeze_tower))
+    for weight in model.pretrained_weights():
+        weight.requires_grad_(not model.config.freeze_tower)
     return model
 
 

@@ -114,14 +114,9 @@ class Loop:
         table = torch.stack([torch.stack(list(step.values())) for step in window.figures]).cpu()
         if not (finite := table.isfinite().all(1)).all():
             step = window.step + int(finite.int().argmin()) + 1
-            raise Failure(
-                f"The loss or its gradient is not finite at step {step:,}. Lower lr or lengthen "
-                "warmup. The last good checkpoint is kept."
-            )
-        seconds, done = (
-            max(position.seconds - window.seconds, 1e-9),
-            min(1, self.schedule.share_done(position)),
-        )
+            raise diverged("The loss or its gradient", step)
+        seconds = max(position.seconds - window.seconds, 1e-9)
+        done = min(1, self.schedule.share_done(position))
         values = dict(zip(names, table.mean(0).tolist(), strict=True)) | {
             "lr": lr,
             "samples_per_second": len(table) * self.batch_size / seconds,
@@ -137,6 +132,11 @@ class Loop:
             return
         summary = f"step {position.step:,}, loss {values['loss']:.3f}"
         self.log(Progress(done, 1, f"{summary}, {values['samples_per_second']:,.0f} samples/s"))
+
+
+def diverged(what: str, step: int) -> Failure:
+    advice = "Lower lr or lengthen warmup. Any earlier checkpoint is sound, and is kept."
+    return Failure(f"{what} is not finite at step {step:,}. {advice}")
 
 
 def _passes_a_mark(before: float, after: float, spacing: float) -> bool:

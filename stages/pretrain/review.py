@@ -1,9 +1,10 @@
 """What is looked at now and then during training: the validation loss, and sample captions."""
 
+import math
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from itertools import islice
-from typing import Any
+from statistics import fmean
 
 from torch import Tensor
 
@@ -11,8 +12,9 @@ from stages.events import Artifact, Log, Metrics
 from stages.images.sheet import COLUMNS, contact_sheet
 from stages.models.method import Captions
 from stages.pretrain.checkpoints import Checkpoints
+from stages.pretrain.choices import Choices
 from stages.pretrain.loader import Loader
-from stages.pretrain.loop import Position
+from stages.pretrain.loop import Position, diverged
 from stages.pretrain.trainer import Trainer
 from stages.shards.dataset import Dataset
 
@@ -25,71 +27,64 @@ FEWEST_SECONDS_BETWEEN_CAPTIONS = 20
 class Review:
     """Every worker calls it, at the same steps."""
 
-    trainer: Trainer
-    checkpoints: Checkpoints
     log: Log
     validation: Dataset | None
-    shown: Dataset
-    batch_size: int
-    micro_batch_size: int
     features: Tensor | None
     """A frozen tower's, for the validation set."""
+    shown: Dataset
+    choices: Choices
+    checkpoints: Checkpoints
     _captioned_at: float = 0
 
-    def __call__(self, position: Position) -> bool:
+    def __call__(self, trainer: Trainer, position: Position) -> bool:
         """Returns whether this is the best model so far, which a checkpoint should then record."""
         if position.seconds - self._captioned_at >= FEWEST_SECONDS_BETWEEN_CAPTIONS:
             self._captioned_at = position.seconds
-            self._show_captions(position.step)
+            self._show_captions(trainer, position.step)
         if not self.validation:
             return False
-        loader, batches = self._validation
-        gather = partial(
-            self.trainer.team.gather, places=loader.places, batch_size=loader.batch_size
-        )
-        losses = [self.trainer.measure(batch, gather) for batch in batches]
-        means = {
-            f"val/{name}": sum(float(each[name]) for each in losses) / len(losses)
-            for name in losses[0]
-        }
+        means = self._measure(trainer, self.validation)
+        if not math.isfinite(means["val/loss"]):
+            raise diverged("The validation loss", position.step)
         position.history[-1] |= means
         self.log(Metrics(means, position.step))
         if position.best_step and means["val/loss"] >= position.best_loss:
             return False
         position.best_step, position.best_loss = position.step, means["val/loss"]
-        self.checkpoints.save_best(self.trainer, position.step)
+        self.checkpoints.save_best(trainer, position.step)
         return True
 
-    @cached_property
-    def _validation(self) -> tuple[Loader, list[list[Any]]]:
-        """The same batches every time, without augmentation."""
-        assert self.validation
-        model, team = self.trainer.model, self.trainer.team
-        batch_size = min(self.batch_size, max(len(self.validation), 2 * team.size))
+    def _measure(self, trainer: Trainer, validation: Dataset) -> dict[str, float]:
+        """On the same batches every time, without augmentation."""
+        model, team = trainer.model, trainer.team
+        batch_size = min(self.choices.batch_size, max(len(validation), 2 * team.size))
         loader = Loader(
-            [(self.validation, 1)],
+            [(validation, 1)],
             batch_size=batch_size,
             image_size=model.config.image_size,
             crop=False,
             rank=team.rank,
             workers=team.size,
-            micro_batch_size=self.micro_batch_size,
+            micro_batch_size=self.choices.micro_batch_size,
             features=self.features,
         )
-        steps = max(1, min(VALIDATION_SAMPLES, len(self.validation)) // batch_size)
-        return loader, [list(map(model.collator(), samples)) for samples in islice(loader, steps)]
+        steps = max(1, min(VALIDATION_SAMPLES, len(validation)) // batch_size)
+        gather = partial(team.gather, places=loader.places, batch_size=batch_size)
+        batches = (list(map(model.collator(), samples)) for samples in islice(loader, steps))
+        losses = [trainer.measure(batch, gather) for batch in batches]
+        return {f"val/{name}": fmean(float(each[name]) for each in losses) for name in losses[0]}
 
-    def _show_captions(self, step: int) -> None:
-        model = self.trainer.model
-        if not isinstance(model, Captions) or "caption" not in self.trainer.loss_weights:
+    def _show_captions(self, trainer: Trainer, step: int) -> None:
+        model = trainer.model
+        if not isinstance(model, Captions) or "caption" not in trainer.loss_weights:
             return
         loader = Loader(
             [(self.shown, 1)], batch_size=SHOWN, image_size=model.config.image_size, crop=False
         )
         choice = loader.choose(0)
         pixels, readable = loader.pixels(choice)
-        with self.trainer.evaluating():
-            written = model.caption(pixels.to(self.trainer.team.device))
+        with trainer.evaluating():
+            written = model.caption(pixels.to(trainer.team.device))
         if readable.all():
             texts = [
                 [text, f"given: {given}"]

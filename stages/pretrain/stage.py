@@ -51,12 +51,12 @@ class Pretrain(Stage):
     init: ModelName | None = None
     """Start from this model, with its architecture and tokenizer: a step, an exported folder
     written with a slash, `models:/NAME@ALIAS` or `hf:ORG/NAME`."""
-    image_tower: str | None = Field(None, pattern=r"^(hf|timm):.+")
+    image_tower: str | None = None
     """A pretrained backbone, as `hf:ORG/NAME` or `timm:NAME`, in place of the size's own tower."""
-    freeze_tower: bool = True
-    """Keep that backbone as it is. Its features are then computed once, if they fit in memory."""
-    tower_lr: float = Field(2e-5, gt=0)
-    """Its peak learning rate, if it is not frozen."""
+    freeze_tower: bool | None = None
+    """Keep that backbone as it is. By default it is frozen, or with `init`, as it last was."""
+    tower_lr: float | None = Field(None, gt=0)
+    """Its peak learning rate, by default 2e-5. Setting this unfreezes it."""
     validation: Reference | None = None
     """A dataset whose loss is measured after each tenth of the budget."""
     keep: Literal["best", "last"] = "best"
@@ -135,6 +135,10 @@ class Pretrain(Stage):
         budgets = [name for name in sorted(self.alternatives) if getattr(self, name) is not None]
         if len(budgets) > 1:
             raise ValueError(f"{' and '.join(budgets)} are each a budget; keep one")
+        if self.image_tower and not self.image_tower.startswith(("hf:", "timm:")):
+            raise ValueError(f"write image_tower as hf:{self.image_tower} or timm:NAME")
+        if self.freeze_tower and self.tower_lr:
+            raise ValueError("a frozen tower has no tower_lr; leave one of them out")
         if self.init and (self.size or self.image_tower):
             raise ValueError("init decides the architecture; leave out size and image_tower")
         if METHODS[self.method].needs_init and not self.init:

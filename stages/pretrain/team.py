@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from cluster.worker import Worker
+from stages.models.devices import device_of
 
 
 @dataclass(frozen=True)
@@ -53,15 +54,6 @@ class _Sum(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
         return _Sum.forward(ctx, gradient)
-
-
-def device_of(worker: Worker) -> torch.device:
-    """Also gives torch the worker's share of the cores."""
-    torch.set_num_threads(worker.cpus)
-    if worker.gpu is None or not torch.cuda.is_available():
-        return torch.device("cpu")
-    torch.cuda.set_device(worker.gpu)
-    return torch.device("cuda", worker.gpu)
 
 
 @contextmanager

@@ -1,7 +1,6 @@
 """Copies a dataset into even, self-contained shards that say what its index says."""
 
 import json
-from typing import Any
 
 import pyarrow as pa
 
@@ -9,7 +8,7 @@ from cluster.storage import Storage
 from stages.batching import batched
 from stages.shards.dataset import Dataset
 from stages.shards.index import Row, to_parquet, to_table
-from stages.shards.tar import TarWriter
+from stages.shards.tar import TarWriter, own_columns
 
 # In a folder of its own, where readers of `*.parquet` do not take it for a shard.
 REJECTED = "rejected/inputs.parquet"
@@ -40,13 +39,12 @@ def export_dataset(dataset: Dataset, target: Storage, shard_size: int) -> list[s
 
 def _with_own_columns(rows: list[Row]) -> pa.Table:
     table = to_table(rows)
-    own: list[dict[str, Any]] = [json.loads(row.columns or "{}") for row in rows]
+    own = [own_columns(row, taken=Row._fields) for row in rows]
     for name in dict.fromkeys(name for columns in own for name in columns):
-        if name not in table.column_names:
-            values = [columns.get(name) for columns in own]
-            try:
-                column = pa.array(values)
-            except (pa.ArrowException, OverflowError):  # JSON sources can mix types in a column.
-                column = pa.array([json.dumps(value) for value in values])
-            table = table.append_column(name, column)
+        values = [columns.get(name) for columns in own]
+        try:
+            column = pa.array(values)
+        except (pa.ArrowException, OverflowError):  # JSON sources can mix types in a column.
+            column = pa.array([json.dumps(value) for value in values])
+        table = table.append_column(name, column)
     return table

@@ -1,6 +1,7 @@
 """Writes samples as WebDataset tars, the same bytes every time."""
 
 import json
+from collections.abc import Container
 from typing import IO, Any
 
 from stages.shards.index import Row
@@ -40,7 +41,7 @@ class TarWriter:
 
 
 def describe(row: Row) -> dict[str, Any]:
-    """A sample's JSON member. Our own fields win over a user's column of the same name."""
+    """A sample's JSON member."""
     fields = {
         "key": row.key,
         "source": row.source,
@@ -54,5 +55,11 @@ def describe(row: Row) -> dict[str, Any]:
         "original_width": row.original_width,
         "original_height": row.original_height,
     }
+    ours = {name: value for name, value in fields.items() if value}
+    return own_columns(row, taken=ours) | ours
+
+
+def own_columns(row: Row, taken: Container[str]) -> dict[str, Any]:
+    """The user's columns. One whose name is taken gets the prefix `own_`."""
     columns = json.loads(row.columns) if row.columns else {}
-    return columns | {name: value for name, value in fields.items() if value}
+    return {f"own_{name}" if name in taken else name: cell for name, cell in columns.items()}

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any, Self
 
 from cluster.listing import File
@@ -40,6 +41,8 @@ class ImageTable:
         usual = [*IMAGE_NAMES, *VAGUE_IMAGE_NAMES, *TEXT_NAMES[wanted.text]]
         table = open_table(file, [*filter(None, named), *usual], names_an_image)
         sample = table.sample()
+        if not sample and not next(table.rows(table.columns), None):
+            raise SettingsError(f"{file.name} has no rows.", "source")
         kept = {name: table.column(name, "keep_columns") for name in wanted.keep_columns}
         if wanted.image_column:
             image = table.column(wanted.image_column, "image_column")
@@ -65,16 +68,21 @@ class ImageTable:
             start = next(starts, len(cells) - 1) or 1
             return [delimiter.join(cells[:start]), delimiter.join(cells[start:])]
         cells = list(cells)
-        while len(cells) > width and _goes_on(cells[place], cells[place + 1]):
+        while len(cells) > width and _goes_on(
+            cells[place], cells[place + 1 : 1 - width + place or None]
+        ):
             cells[place : place + 2] = [delimiter.join(cells[place : place + 2])]
         if width == 2:
             return [cells[0], delimiter.join(cells[1:])]
         return cells if len(cells) == width else None
 
 
-def _goes_on(address: str, following: str) -> bool:
-    unfinished = is_web_address(address.strip()) and suffix(address.strip()) not in IMAGE_SUFFIXES
-    return unfinished and not re.search(r"\s", following)
+def _goes_on(address: str, spare: Sequence[str]) -> bool:
+    """Whether the next cell is more of the address. A plain word is taken for text."""
+    if not is_web_address(address.strip()) or suffix(address.strip()) in IMAGE_SUFFIXES:
+        return False
+    unbroken = list(takewhile(re.compile(r"\S+").fullmatch, spare))
+    return any(re.search(r"[\d_=/]|\.\w", cell) for cell in unbroken)
 
 
 def _find_image_column(table: Table, sample: Sequence[dict[str, Any]]) -> str:
@@ -87,8 +95,9 @@ def _find_image_column(table: Table, sample: Sequence[dict[str, Any]]) -> str:
         for names in (IMAGE_NAMES, VAGUE_IMAGE_NAMES):
             if len(found := [column for column in columns if plain_name(column) in names]) == 1:
                 return found[0]
-        if len(likely) == 1:
-            return likely[0]
+        linked = [column for column in likely if is_web_address(str(sample[0][column]))]
+        if len(likely) == 1 or (len(linked) == 1 and likely == ["column_1", "column_2"]):
+            return (linked or likely)[0]
         if likely:
             break
     fault = f"several columns of images ({', '.join(likely)})" if likely else "no column of images"

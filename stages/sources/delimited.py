@@ -1,13 +1,15 @@
 """CSV, TSV and their kin, as people really save them."""
 
 import csv
+import re
 from collections import Counter, deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import NamedTuple
 
 DELIMITERS = "\t;|,"  # Of two that fit equally well, the one that is rarer in prose wins.
 LINES_PER_ROW = 200
+PATH_LIKE = re.compile(r"\s*(?=\S*\.)\S*/\S+\s*")
 
 IsValue = Callable[[str], bool]
 """Tells cells that are certainly data, such as a URL, from headings and prose."""
@@ -36,17 +38,19 @@ def find_layout(lines: Sequence[str], is_heading: IsValue, is_value: IsValue, ba
     ]
     hits, _, before, mark, header = max(headed, default=(0, 0, 0, "", []))
     if hits:
+        # A header's last columns may be unnamed.
+        unnamed = min(lines[-before - 1].count(mark) + 1, _usual_width(tries[mark])) - len(header)
+        header = [*header, *[""] * unnamed]
         return Layout(mark if len(header) > 1 else ",", header, len(header), 1 - before)
 
     mark = "\t" if bare else max(DELIMITERS, key=lambda mark: _regularity(tries[mark]))
     rows = tries[mark]
     width = _usual_width(rows) if _regularity(rows) >= 0.5 else 1
-    leading = _before_values(rows, is_value)
+    # With no known heading to go by, a mistyped address must not pass for a title or a header.
+    leading = _before_values(rows, lambda cell: is_value(cell) or bool(PATH_LIKE.fullmatch(cell)))
     candidates = [(number, cells) for number, cells in leading if len(cells) == width]
     if len(leading) == len(rows):
-        candidates = candidates[
-            :1
-        ]  # Nothing is certainly data, so the first full row is the header.
+        del candidates[1:]  # Nothing is certainly data, so the first full row is the header.
     if candidates:
         number, header = candidates[-1]
         return Layout(mark, header, width, number + 1)
@@ -82,7 +86,10 @@ def split_rows(
                 quoted = next(reader)
             except csv.Error:
                 quoted = None
-            if quoted is not None and not _swallowed_a_row(quoted, delimiter, is_value):
+            several = quoted is not None and reader.line_num > 1
+            if quoted is not None and not (
+                several and _are_rows(cells, ahead[0][1].split(delimiter), is_value)
+            ):
                 cells = quoted
                 for _ in range(reader.line_num - 1):
                     ahead.popleft()
@@ -92,11 +99,10 @@ def split_rows(
             yield number, cells
 
 
-def _swallowed_a_row(cells: Collection[str], delimiter: str, is_value: IsValue) -> bool:
-    lines = (
-        line for cell in cells if "\n" in cell for line in cell.split("\n") if delimiter in line
-    )
-    return any(is_value(piece) for line in lines for piece in line.split(delimiter))
+def _are_rows(first: Sequence[str], second: Sequence[str], is_value: IsValue) -> bool:
+    """Whether two lines have data in the same place, counted from either end."""
+    pairs = [*zip(first, second, strict=False), (first[-1], second[-1])]
+    return len(second) > 1 and any(is_value(a) and is_value(b) for a, b in pairs)
 
 
 def _before_values(

@@ -47,11 +47,16 @@ class Wanted:
 def as_texts(value: object) -> list[str]:
     """The non-empty texts in a cell, which may hold one value or a list."""
     items = value if isinstance(value, list | tuple) else [value]
+    items = [_text_field(item) if isinstance(item, dict) else item for item in items]
     present = (item for item in items if item is not None and item == item)  # NaN is an empty cell.
     whole = (
         int(item) if isinstance(item, float) and item.is_integer() else item for item in present
     )
     return [text for item in whole if (text := str(item).strip())]
+
+
+def _text_field(fields: dict[str, Any]) -> object:
+    return next((fields[key] for key in ("raw", "caption", "text", "name") if key in fields), None)
 
 
 def as_columns(values: dict[str, Any]) -> str:

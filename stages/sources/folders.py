@@ -20,22 +20,24 @@ PAPERWORK = ("readme", "license", "licence")
 SPLIT_FOLDERS = {"train", "training", "val", "valid", "validation", "test", "testing"}
 
 
+def is_paperwork(file: File) -> bool:
+    return posixpath.basename(file.name).lower().removesuffix(".txt") in PAPERWORK
+
+
 class Folder(Source):
     @classmethod
     def of(cls, files: Sequence[File], wanted: Wanted) -> "Folder":
         ignored = NEVER_IMAGES - set(SIDECAR_SUFFIXES if wanted.text == "caption" else ())
-        files = [
-            file
-            for file in files
-            if (ending := suffix(file.name)) not in ignored
-            and not (ending in ("", "txt") and stem(file.name).lower().endswith(PAPERWORK))
-        ]
+        files = [f for f in files if suffix(f.name) not in ignored and not is_paperwork(f)]
+        if wanted.text == "label" and wanted.text_columns:
+            raise SettingsError("This folder has no table; leave label_column out.", "label_column")
         if wanted.text == "label":
             _check_class_folders({file.name.rpartition("/")[0] for file in files})
         return cls(files, wanted)
 
     def has_texts(self) -> bool:
-        return any(suffix(file.name) in ("txt", "caption") for file in self.files)
+        sidecars = (suffix(file.name) in ("txt", "caption") for file in self.files)
+        return bool(self.wanted.text_columns) or any(sidecars)
 
     def entries(self, context: Context) -> Iterator[Entry]:
         sidecars: defaultdict[str, list[File]] = defaultdict(list)
@@ -76,10 +78,11 @@ def _check_class_folders(folders: set[str]) -> None:
             "or a table of labels.",
             "source",
         )
-    tops = {folder.partition("/")[0] for folder in folders if folder}
-    if {top.lower() for top in tops} <= SPLIT_FOLDERS and any("/" in name for name in folders):
+    parents = {part for folder in folders for part in folder.split("/")[:-1]}
+    splits = {part for part in parents if part.lower() in SPLIT_FOLDERS}
+    if len(splits) > 1 or (splits and splits == parents):
         raise SettingsError(
-            f"The folders {', '.join(sorted(tops))} are splits, not classes. "
+            f"The folders {', '.join(sorted(splits))} are splits, not classes. "
             "Give each its own step.",
             "source",
         )

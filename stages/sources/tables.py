@@ -1,5 +1,6 @@
 """The one reader of users' tables: delimited text, JSON, JSON Lines and parquet, streamed."""
 
+import csv
 import json
 import re
 import zlib
@@ -22,10 +23,13 @@ from stages.sources.files import is_text, open_bytes, open_text, suffix
 
 SAMPLE_ROWS = 100
 LONGEST_LINE = 1 << 20
+OVERLONG = f"it is longer than {LONGEST_LINE:,} characters"
 NOT_UTF8 = "is not UTF-8 text; save it as UTF-8"
 
 Mend = Callable[[list[str], str], list[str] | None]
 """Given too many cells and their delimiter, joins those that belong together, if it can tell."""
+
+csv.field_size_limit(max(LONGEST_LINE, csv.field_size_limit()))
 
 
 class TableRow(NamedTuple):
@@ -91,9 +95,10 @@ def _explained(file: File) -> Iterator[None]:
 def _lines(file: File) -> Iterator[str]:
     with open_text(file) as text:
         for line in iter(partial(text.readline, LONGEST_LINE), ""):
-            if len(line) == LONGEST_LINE:
-                raise ValueError(f"a line is longer than {LONGEST_LINE:,} characters")
-            yield line
+            overlong = False
+            while len(line) == LONGEST_LINE and not line.endswith("\n"):
+                line, overlong = text.readline(LONGEST_LINE), True
+            yield f"{OVERLONG}\n" if overlong else line
 
 
 class _Delimited(Table):
@@ -117,7 +122,9 @@ class _Delimited(Table):
             if len(cells) > width:
                 mended = [delimiter.join(cells)] if width == 1 else mend and mend(cells, delimiter)
                 cells = mended or cells
-            if len(cells) > width:
+            if cells[0].startswith(OVERLONG):
+                yield TableRow(line, {}, OVERLONG)
+            elif len(cells) > width:
                 yield TableRow(line, {}, f"it has {len(cells)} cells, not {width}; quote the text")
             elif not all(map(is_text, cells)):
                 yield TableRow(line, {}, f"it {NOT_UTF8}")
@@ -145,7 +152,9 @@ class _Json(Table):
     def _values(self) -> Iterator[tuple[int, object]]:
         with open_text(self.file) as text:
             start = text.read(LONGEST_LINE).lstrip()
-        if start.startswith("["):
+        if start.startswith("[") and (
+            suffix(self.file.name) == "json" or re.match(r"\[\s*\{", start)
+        ):
             with open_bytes(self.file) as raw:
                 raw.seek(raw.read(LONGEST_LINE).index(b"["))
                 yield from enumerate(ijson.items(raw, "item", use_float=True), 1)
@@ -159,9 +168,11 @@ class _Json(Table):
 
 def _parse(line: str) -> object:
     try:
-        return json.loads(line) if is_text(line) else ValueError(f"it {NOT_UTF8}")
-    except ValueError as error:
-        return error
+        if line.startswith(OVERLONG) or not is_text(line):
+            return ValueError(OVERLONG if is_text(line) else f"it {NOT_UTF8}")
+        return json.loads(line)
+    except (ValueError, RecursionError) as error:
+        return ValueError(error)
 
 
 def _transpose(document: object) -> Sequence[object]:

@@ -36,7 +36,11 @@ class Tars(Source):
         for file in self.files:
             scan = json.loads(storage.read(_scan_path(file, "json")))
             url = storage.url(_scan_path(file, "tar")) if is_compressed(file) else file.url
-            yield from self._samples(file, url, scan["members"])
+            entries = list(self._samples(file, url, scan["members"]))
+            described = self.wanted.text_columns or any(entry.texts for entry in entries)
+            if self.wanted.text == "label" and not described:
+                entries = [entry._replace(texts=[_class_of(file, entry)]) for entry in entries]
+            yield from entries
             if scan["damage"]:
                 yield Entry(file.name, reason="truncated_tar", detail=scan["damage"])
 
@@ -58,10 +62,7 @@ class Tars(Source):
             for number, image in enumerate(group.get("image", [])):
                 paired.add(owner)
                 source = f"{file.name}/{image['name']}" + (f"#{number + 1}" if number else "")
-                labels = [_class_of(file, name)] if self.wanted.text == "label" else []
-                entry = Entry(
-                    source, labels, "", url, image["offset"], image["size"], image["content"]
-                )
+                entry = Entry(source, (), "", url, image["offset"], image["size"], image["content"])
                 sidecars = {
                     ending: base64.b64decode(found[min(number, len(found) - 1)]["data"])
                     for ending, found in groups[owner].items()
@@ -78,9 +79,9 @@ def _webdataset_key(name: str) -> str:
     return posixpath.join(folder, base.partition(".")[0])
 
 
-def _class_of(tar: File, member: str) -> str:
+def _class_of(tar: File, entry: Entry) -> str:
     """The folder that holds the member, or else the tar's name."""
-    folder = posixpath.basename(posixpath.dirname(member))
+    folder = posixpath.basename(posixpath.dirname(entry.source.removeprefix(tar.name)))
     return folder if folder not in ("", "images") else stem(posixpath.basename(tar.name))
 
 

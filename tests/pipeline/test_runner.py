@@ -1,11 +1,14 @@
 import json
 import shutil
+from itertools import count
 
 import pytest
 import webdataset
 
 import pipeline
 from stages.errors import SettingsError
+from stages.hashing import digest_of_text
+from stages.shards.splits import DEFAULT_SPLITS, split_of
 from tests.helpers import Project, picture, statuses
 
 
@@ -182,3 +185,30 @@ def test_a_tracking_server_that_is_down_is_reported_before_any_work(project, sit
         project.run()
     assert "hunter2" not in str(raised.value)
     assert not list(project.root.glob("images/*"))
+
+
+def test_a_class_added_to_another_split_changes_the_scores(trained, project):
+    pipeline.export(trained.file, "model", project.folder / "model")
+    project.colours(each=10)
+    project.define(
+        data={"stage": "labels", "source": "photos"},
+        scores={"stage": "evaluate", "model": "./model", "from_": "data.train"},
+    )
+    project.run()
+    name = next(
+        f"grey/{n}.png"
+        for n in count()
+        if split_of(digest_of_text(f"grey/{n}.png"), DEFAULT_SPLITS) == "test"
+    )
+    project.write(f"photos/{name}", picture())
+    assert statuses(project.run())["scores"] == "ran"
+
+
+def test_scoring_on_what_was_trained_on_is_pointed_out(trained, capsys):
+    pipeline.run(trained.file)
+    assert "not held out" not in capsys.readouterr().err
+    pipeline.run(trained.file, overrides={"scores.from": "data"})
+    assert (
+        "model trains on data.train, so its scores on data are not held out"
+        in capsys.readouterr().err
+    )

@@ -179,3 +179,15 @@ def test_it_learns_each_images_own_caption_and_survives_saving():
     with torch.no_grad():
         assert loaded.caption(whole.images) == TEXTS
         assert loaded.caption(whole.images[4:5]) == TEXTS[4:5]
+
+
+@pytest.mark.parametrize("side", [33, 50, 100])
+def test_any_image_size_works(model, side):
+    assert (
+        len(
+            model.resized(side)
+            .eval()
+            .embed_images(torch.zeros(2, side, side, 3, dtype=torch.uint8))
+        )
+        == 2
+    )

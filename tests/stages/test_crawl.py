@@ -43,6 +43,12 @@ def found(html, charset=None, headers=()):
         ('<img alt=x src="data:image/gif;base64,R0" data-src=a.jpg width=1>', HERE + "a.jpg"),
         ("<img alt=x src=spinner.gif data-original=a.jpg srcset=blank.gif>", HERE + "a.jpg"),
         ("<img alt=x src=blank.gif><noscript><img alt=x src=a.jpg></noscript>", HERE + "a.jpg"),
+        ("<img alt=x src=a.jpg data-lazy=true data-src='/{width}.jpg'>", HERE + "a.jpg"),
+        (
+            "<picture><source srcset='a.jpg 9w'><source srcset='b.jpg 99w'><img alt=x>",
+            HERE + "b.jpg",
+        ),
+        ("<picture><source srcset=a.jxl type=image/jxl><img alt=x src=a.jpg>", HERE + "a.jpg"),
         ("<img alt=x src=a.jpg><img alt=x src=./a.jpg>", HERE + "a.jpg"),
     ],
 )

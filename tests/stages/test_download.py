@@ -219,3 +219,20 @@ def test_flags_are_read_as_fire_reads_them():
         "save_additional_columns": ["NSFW", "a,b"],
         "disallowed_header_directives": [],
     }
+
+
+def test_a_rerun_in_an_outage_keeps_what_it_has_and_a_shorter_list_drops_its_tail(
+    project, site, download
+):
+    paths, flags = (
+        [f"{n}.png" for n in range(4)],
+        {"output_format": "webdataset", "number_sample_per_shard": 2},
+    )
+    download(paths, **flags)
+    before = (project.folder / "out/00000.tar").read_bytes()
+    site.routes = {"*": reply(503)}
+    with pytest.raises(Failure, match="the earlier one is kept"):
+        download(paths, image_size=64, **flags)
+    assert download(paths[:2], max_bytes=99_999, **flags).shards_reused == 1
+    assert (project.folder / "out/00000.tar").read_bytes() == before
+    assert ((project.folder / "out/__len__").read_text(), len(listing(project))) == ("2\n", 3)

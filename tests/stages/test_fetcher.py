@@ -79,6 +79,8 @@ def test_servers_that_lie_loop_or_never_end(site):
         "hangs-up": (raw(b""), "connection_failed"),
         "loop": (reply(302, headers={"Location": "loop"}), "too_many_redirects"),
         "to-file": (reply(302, headers={"Location": "file:///x.png"}), "bad_url"),
+        "to-nonsense": (reply(302, headers={"Location": "http://[]@/"}), "bad_url"),
+        "odd-date": (reply(200, b"x", {"X-Robots-Tag": f"unavailable_after: {'1' * 40}m"}), "ok"),
         "moved": (reply(301, headers={"Location": "/1.png"}), "ok"),
     }
     site.routes = {path: route for path, (route, _) in cases.items()}
@@ -167,10 +169,10 @@ def test_robots_txt_is_read_once_and_governs_redirects_too(site):
         "robots.txt": reply(200, rules),
         "hop": reply(302, headers={"Location": "/private/2.png"}),
     }
-    urls = list(map(site.url, ["private/1.png", "hop", "a.gif", "3.png", "4.png"]))
+    urls = list(map(site.url, ["private/1.png", "hop", "a/../private/5.png", "3.png", "4.png"]))
     assert outcomes(urls) == ["robots_txt"] * 3 + ["ok"] * 2
     assert sorted(path for path, _ in site.log) == ["3.png", "4.png", "hop", "robots.txt"]
-    assert outcomes(urls, user_agent_token="MyLab") == ["robots_txt"] * 4 + ["ok"]
+    assert outcomes(urls, user_agent_token="MyLab") == ["ok"] * 3 + ["robots_txt", "ok"]
     assert "robots_txt" not in outcomes(urls, robots_txt=False)
 
 
@@ -234,7 +236,7 @@ def test_odd_urls_are_sent_as_a_browser_sends_them(site):
         site.url("a%2Fb.png?sig=x%3D%2B#part"),
         site.url("café au lait.png"),
         "http://",
-        "http://[",
+        "http://[]@/",
         "",
     ]
     assert outcomes(urls) == ["ok"] * 2 + ["bad_url"] * 3
@@ -297,3 +299,9 @@ def test_addresses_that_are_not_public_need_leave(address):
 def test_public_addresses_and_listed_ranges_are_permitted():
     assert AddressPolicy([]).permits("cdn.test", "93.184.0.1")
     assert AddressPolicy(["172.16.0.0/12"]).permits("cdn.test", "172.17.0.1")
+
+
+def test_one_slow_robots_txt_costs_only_the_urls_that_waited_for_it(site):
+    site.routes = {"robots.txt": in_turn(lambda request: site.closing.wait(), reply(404))}
+    found = outcomes([site.url(f"{n}.png") for n in range(20)], timeout=1, per_host=2)
+    assert sorted(found) == ["ok"] * 18 + ["timeout"] * 2

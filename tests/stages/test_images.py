@@ -2,10 +2,13 @@ import io
 
 import numpy as np
 import pytest
+import tifffile
 from PIL import ExifTags, Image, ImageOps
 
 from stages.errors import Rejected
+from stages.images import jpeg
 from stages.images.convert import convert
+from stages.images.rare import open_rare
 from stages.images.settings import PixelSettings
 from tests.helpers import encoded, picture
 
@@ -119,3 +122,23 @@ def test_unusable_files_are_rejected_with_a_reason(data, reason):
     with pytest.raises(Rejected) as raised:
         convert(data, PixelSettings(max_pixels=10_000))
     assert raised.value.reason == reason
+
+
+def test_a_tiff_of_doubles():
+    buffer = io.BytesIO()
+    tifffile.imwrite(buffer, np.asarray(gradient()).transpose(2, 0, 1) / 255, photometric="rgb")
+    assert difference(stored(buffer.getvalue()), gradient()) < 2
+
+
+def test_the_second_avif_decoder_gives_the_picture():
+    data = encoded(gradient(), "AVIF")
+    assert difference(open_rare(data, lambda *size: None), gradient()) < 4
+
+
+def test_a_large_progressive_jpeg_loses_nothing_visible():
+    plain, progressive = (
+        picture(size=(512, 512), format="JPEG", progressive=p) for p in (False, True)
+    )
+    assert len(jpeg.without_last_refinement(progressive)) < len(progressive)
+    assert jpeg.without_last_refinement(plain) == plain
+    assert difference(stored(progressive, image_size=64), stored(plain, image_size=64)) < 1

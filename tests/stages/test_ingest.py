@@ -159,3 +159,28 @@ def test_splits_are_stable_and_keep_groups_together(project):
     assert many[:30] == few
     assert many[::3] == many[1::3] == many[2::3]
     assert 0 < len(project.dataset(split="a")) == many.count("a") < 60
+
+
+@pytest.mark.parametrize("table", ["metadata.csv", "data.csv"])
+def test_a_table_among_the_images_describes_them(project, table):
+    project.write("data/train/a.png", picture(1))
+    project.write("data/train/b.png", picture(2))
+    project.write(f"data/train/{table}", "file_name,text\na.png,one\n")
+    found = project.build("ingest", "data")
+    assert (captions(found), reasons(found)) == (
+        {"train/a.png": ["one"]},
+        {"train/b.png": "no_caption"},
+    )
+
+
+def test_a_split_column_is_obeyed_and_rows_of_one_image_keep_all_their_cells(project):
+    project.write("a.png", picture())
+    project.write("t.csv", "image,caption,tag,split\na.png,one,cat,Test\na.png,two,outdoor,Test\n")
+    (row,) = project.build("ingest", "t.csv", keep_columns="tag", split_column="split").values()
+    assert (row.split, json.loads(row.columns)["tag"]) == ("test", ["cat", "outdoor"])
+
+
+def test_a_field_that_no_sample_has_is_an_error(project):
+    write_captioned(project, range(2))
+    error = project.run(expect_ok=False, overrides={"data.split_by": "patinet"}).steps["data"].error
+    assert "No sample has a value for patinet" in error

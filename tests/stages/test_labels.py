@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from cluster.listing import list_files
 from stages.errors import SettingsError
+from stages.labels.labeller import Labeller
 from stages.labels.name_files import read_names
 from stages.labels.names import class_name
 from stages.labels.prompts import DEFAULT_PROMPTS, caption, fill
@@ -70,6 +71,11 @@ def test_any_label_that_has_a_name_appears_in_its_caption(label):
         ("a.txt", "1: tench\n2: sea lion", "1"),
         ("a.csv", "Classes\nName;ID\ntench;5\nsea lion;6\n", "5"),
         ("a.csv", "n01440764,tench, Tinca tinca\nn01443537,sea lion\n", "n01440764"),
+        ("a.txt", "name\ntench\nsea lion", "0"),
+        ("a.txt", "tench 4\nsea lion 5", "4"),
+        ("a.csv", "id,category,count\n1,tench,120\n2,sea lion,80\n", "1"),
+        ("a.csv", "class,label\n0,tench\n1,sea lion\n", "0"),
+        ("data.yaml", "path: ../pets\nnames:\n  0: tench\n  1: sea lion\n", "0"),
         ("a.json", '["tench", "sea lion"]', "0"),
         ("a.json", '{"fish": "Tench", "seal": "SeaLion"}', "fish"),
         ("a.json", '{"tench": 3, "sea lion": 4}', "3"),
@@ -118,11 +124,16 @@ def test_cls_members(project):
         for n in (0, 1, 9)
         for end, data in (("png", picture(n)), ("cls", str(n)))
     ]
+    members += [("float.png", picture(3)), ("float.cls", "1.0"), ("bare.png", picture(4))]
     project.write("0.tar", tar_of(members))
     project.write("names.txt", "cat\ndog\n")
     rows = project.build("labels", "0.tar", names="names.txt")
-    assert classes(rows) == {"0.tar/0.png": ["cat"], "0.tar/1.png": ["dog"]}
-    assert reasons(rows) == {"0.tar/9.png": "unnamed_label"}
+    assert classes(rows) == {
+        "0.tar/0.png": ["cat"],
+        "0.tar/1.png": ["dog"],
+        "0.tar/float.png": ["dog"],
+    }
+    assert reasons(rows) == {"0.tar/9.png": "unnamed_label", "0.tar/bare.png": "no_label"}
 
 
 def test_coco_instances(project):
@@ -177,3 +188,23 @@ def test_a_column_of_an_earlier_step_reuses_its_pixels_and_splits(project):
     assert (after["3.png"].classes, after["3.png"].captions) == (["shoes > k1"], [])
     with pytest.raises(SettingsError, match="web does not keep colour; add it to its keep_columns"):
         project.run(overrides={"data.label_column": "colour"})
+
+
+def test_a_column_for_each_class(project):
+    project.write("1.png", picture())
+    project.write("t.csv", "image,cat,dog,owl\n1.png,1,0,1\n")
+    assert classes(project.build("labels", "t.csv", label_column=["cat", "dog", "owl"])) == {
+        "1.png": ["cat", "owl"]
+    }
+
+
+def test_shortening_never_merges_classes():
+    cells = ["Shirts, Men", "Shirts, Women", "tench, Tinca tinca", "Big_Cat", "big cat"]
+    found = Labeller(cells, "", {}, DEFAULT_PROMPTS).classes
+    assert [found[cell] for cell in cells] == [
+        "shirts, men",
+        "shirts, women",
+        "tench",
+        "big cat",
+        "big cat",
+    ]

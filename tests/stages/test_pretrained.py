@@ -184,6 +184,18 @@ def test_a_frozen_towers_features_are_computed_once(project):
     assert not tower_is_unchanged(project.run(overrides={"model.freeze_tower": False}))
     assert features() == first
 
+    steps = yaml_steps(project)
+    steps["model"]["tower_lr"] = 1e-3
+    steps["more"] = {
+        "stage": "pretrain",
+        "method": "coca",
+        "from": "data",
+        "init": "model",
+        "max_steps": 2,
+    }
+    ran, name = project.run(overrides={"steps": steps}).steps, "tower.backbone.layernorm.weight"
+    assert not torch.equal(weights_of(ran["more"])[name], weights_of(ran["model"])[name])
+
 
 def test_both_towers_of_a_clip_model_are_fine_tuned(project):
     original, _ = published("clip", project.folder / "hub")

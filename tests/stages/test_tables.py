@@ -116,3 +116,28 @@ def test_a_list_of_urls_cannot_name_a_local_file(tmp_path):
 def test_what_is_ambiguous_or_broken_names_its_cause(tmp_path, name, content, message):
     with pytest.raises(SettingsError, match=message):
         entries(tmp_path, name, content)
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        (f'url,caption\n{B},"Sunset\nsource, {B}2"\n', [(B, [f"Sunset\nsource, {B}2"])]),
+        (
+            "url,caption\nhttp://a.test/i?id=1,Paris,France\n",
+            [("http://a.test/i?id=1", ["Paris,France"])],
+        ),
+        (f"url,caption\n{B}?crop=1,2,a cat\n", [(f"{B}?crop=1,2", ["a cat"])]),
+        (f"url,caption,\n{B},one,0.93\n", [(B, ["one"])]),
+        (f"url,caption\n{B},\"['one', 'two']\"\n", [(B, ["one", "two"])]),
+        (f"url,caption\n{'x' * 2**20},y\n{B},one\n", [("t.csv:2", ()), (B, ["one"])]),
+        (
+            f"a.test/1,one\n{B},two\n{B}2,three\n",
+            [("a.test/1", ()), (B, ["two"]), (f"{B}2", ["three"])],
+        ),
+    ],
+    ids=range(7),
+)
+def test_awkward_rows_are_neither_mangled_nor_lost(tmp_path, content, expected):
+    assert [
+        (entry.source, entry.texts) for entry in entries(tmp_path, "t.csv", content)
+    ] == expected
