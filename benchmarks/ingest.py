@@ -22,6 +22,7 @@ PIPELINE = (
 PEER_ENVIRONMENT = KEEP_FREED_MEMORY | {"NO_ALBUMENTATIONS_UPDATE": "1"}
 PEER_THREADS = {"mix": 32, "latency": 256, "https": 32}
 PSNR_SAMPLES = 400
+LEAST_ERROR = 0.65  # 50 dB, or an unchanged copy would count as infinitely good.
 
 
 def run_tool(
@@ -92,9 +93,7 @@ def mean_psnr(out: Path, www: Path, urls: list[str]) -> float:
             source = ImageOps.exif_transpose(Image.open(www / name)).convert("RGB")
             reference = source.resize(stored.size, Image.Resampling.LANCZOS)
             error = np.mean((np.asarray(stored, float) - np.asarray(reference, float)) ** 2)
-            scores[name] = min(
-                50, 10 * np.log10(255**2 / max(error, 1e-9))
-            )  # Copies would be infinite.
+            scores[name] = 10 * np.log10(255**2 / max(error, LEAST_ERROR))
         if len(scores) == len(set(wanted)):
             break
     return float(np.mean([scores[name] for name in wanted]))

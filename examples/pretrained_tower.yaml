@@ -12,5 +12,5 @@ steps:
     image_size: 112
     from: captions
     flip: true
-    minutes: 5
+    minutes: 7.5
   scores: {stage: evaluate, model: model, from: val, tasks: [retrieval]}

@@ -49,7 +49,7 @@ def _as_written(field: dict[str, Any]) -> dict[str, Any]:
         return described | {
             "anyOf": [{k: v for k, v in field.items() if k not in described}, *short]
         }
-    return described | {"type": "string"} if "oneOf" in field else field
+    return described | {"type": "string"} if "oneOf" in json.dumps(field) else field
 
 
 def _section(title: str, summary: str, kind: type[Settings]) -> str:

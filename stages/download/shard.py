@@ -6,7 +6,6 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from http.client import responses
-from itertools import starmap
 from typing import TYPE_CHECKING, NamedTuple
 
 import pyarrow as pa
@@ -43,15 +42,48 @@ class Shard(NamedTuple):
     fingerprint: str
 
 
+class _WorseThanBefore(Exception):
+    pass
+
+
 def download_shard(
     storage: Storage, options: DownloadOptions, shard: Shard, fetcher: "Fetcher"
 ) -> Fields:
-    started, name = time.time(), options.shard_name(shard.number)
-    rows, pixels, limits = shard.rows.to_pylist(), options.pixels, options.limits
+    """Returns the shard's statistics. An outage never replaces a shard with a poorer one."""
+    name, tally = options.shard_name(shard.number), _Tally()
     earlier = read_stats(storage, name)
-    statuses, messages, reasons = Counter[str](), Counter[str](), Counter[str]()
+    unchanged = earlier and earlier.get("fingerprint") == shard.fingerprint
+    if options.output_format == "files" and not unchanged:
+        earlier = None  # Its files are replaced one by one, so it cannot be kept.
+        storage.remove(stats_path(name))
 
-    def process(index: int, data: bytes | Rejected) -> tuple[Fields, bytes | None, Rejected | None]:
+    def samples() -> Iterator[tuple[Fields, bytes | None]]:
+        for fields, image, fault in _outcomes(options, shard, fetcher):
+            tally.add(fields, fault)
+            yield fields, image
+        poorer = earlier and tally.statuses["success"] < earlier["successes"]
+        if poorer and is_outage(tally.retryable, len(shard.rows)):
+            raise _WorseThanBefore
+        storage.remove(stats_path(name))
+
+    try:
+        write_shard(storage, name, options, shard.rows.schema, samples())
+    except _WorseThanBefore:
+        if earlier and unchanged:
+            return earlier
+        message = f"Shard {name} mostly failed, so the earlier one is kept. Try again later."
+        raise Failure(message) from None
+    origin = "" if options.incremental_mode == "extend" else digest(options.url_list)
+    stats = tally.stats() | {"fingerprint": shard.fingerprint, "list": origin}
+    storage.write(stats_path(name), json.dumps(stats, indent=4).encode())  # Last: it means "done".
+    return stats
+
+
+def _outcomes(
+    options: DownloadOptions, shard: Shard, fetcher: "Fetcher"
+) -> Iterator[tuple[Fields, bytes | None, Rejected | None]]:
+    rows, pixels, limits = shard.rows.to_pylist(), options.pixels, options.limits
+    for index, data in fetcher.fetch([row["url"] or "" for row in rows]):
         given = rows[index]
         fields = given | {"key": options.key(shard.number, index), "status": "failed_to_download"}
         fields |= {"error_message": None, **dict.fromkeys(SIZES)}
@@ -65,62 +97,46 @@ def download_shard(
             fields["status"], image = "failed_to_resize", data
             if not options.disable_all_reencoding:
                 boxes = given[options.bbox_col] if options.bbox_col else None
-                image, size, original = convert(
-                    data, pixels, boxes, keep_tags=options.skip_reencode
-                )
+                image, size, original = convert(data, pixels, boxes, options.skip_reencode)
                 fields |= dict(zip(SIZES, (*size, *original), strict=True))
                 if reason := limits.fault(*original):
                     raise Rejected(reason)
         except Rejected as fault:
-            return fields | {"error_message": _message(fault)}, None, fault.with_traceback(None)
+            yield fields | {"error_message": _message(fault)}, None, fault
+            continue
         if options.extract_exif:
             fields["exif"] = json.dumps(exif_without_location(data))
         if options.compute_hash:
             fields[options.compute_hash] = hashlib.new(options.compute_hash, data).hexdigest()
-        return fields | {"status": "success"}, image, None
+        yield fields | {"status": "success"}, image, None
 
-    def counted() -> Iterator[tuple[Fields, bytes | None]]:
-        for fields, image, fault in starmap(
-            process, fetcher.fetch([row["url"] or "" for row in rows])
-        ):
-            statuses.update([fields["status"], *["retryable"] * bool(fault and fault.passing)])
-            messages[fields["error_message"] or "success"] += 1
-            reasons.update([fault.reason] if fault else [])
-            yield fields, image
-        if (
-            earlier
-            and is_outage(statuses["retryable"], len(rows))
-            and statuses["success"] < earlier["successes"]
-        ):
-            raise Failure(
-                f"Shard {name} mostly failed, so the earlier one is kept. Try again later."
-            )
-        storage.remove(stats_path(name))
 
-    if (
-        options.output_format == "files"
-        and earlier
-        and earlier.get("fingerprint") != shard.fingerprint
-    ):
-        earlier = None  # Its files are replaced one by one, so it cannot be kept.
-        storage.remove(stats_path(name))
-    write_shard(storage, name, options, shard.rows.schema, counted())
-    stats = {
-        "count": len(rows),
-        "successes": statuses["success"],
-        "failed_to_download": statuses["failed_to_download"],
-        "failed_to_resize": statuses["failed_to_resize"],
-        "duration": time.time() - started,
-        "start_time": started,
-        "end_time": time.time(),
-        "status_dict": dict(messages.most_common()),
-        "reasons": dict(reasons.most_common()),
-        "retryable": statuses["retryable"],
-        "fingerprint": shard.fingerprint,
-        "list": "" if options.incremental_mode == "extend" else digest(options.url_list),
-    }
-    storage.write(stats_path(name), json.dumps(stats, indent=4).encode())  # Last: it means "done".
-    return stats
+class _Tally:
+    def __init__(self) -> None:
+        self.started, self.retryable = time.time(), 0
+        self.statuses, self.messages, self.reasons = Counter[str](), Counter[str](), Counter[str]()
+
+    def add(self, fields: Fields, fault: Rejected | None) -> None:
+        self.statuses[fields["status"]] += 1
+        self.messages[fields["error_message"] or "success"] += 1
+        if fault:
+            self.reasons[fault.reason] += 1
+            self.retryable += fault.passing
+
+    def stats(self) -> Fields:
+        ended = time.time()
+        return {
+            "count": self.statuses.total(),
+            "successes": self.statuses["success"],
+            "failed_to_download": self.statuses["failed_to_download"],
+            "failed_to_resize": self.statuses["failed_to_resize"],
+            "duration": ended - self.started,
+            "start_time": self.started,
+            "end_time": ended,
+            "status_dict": dict(self.messages.most_common()),
+            "reasons": dict(self.reasons.most_common()),
+            "retryable": self.retryable,
+        }
 
 
 def is_outage(retryable: int, count: int) -> bool:

@@ -104,7 +104,9 @@ def _from_lines(lines: list[str]) -> dict[str, str]:
     pairs = [pair for pair in map(ID_THEN_NAME.fullmatch, lines) if pair]
     numbered = [pair for pair in pairs if ID.fullmatch(pair[1]) or "\t" in pair[0]]
     trailing = {pair[2]: pair[1] for pair in map(NAME_THEN_ID.fullmatch, lines) if pair}
-    if len(set(trailing.values())) == len(lines):  # Not "grade 1" and "grade 2".
+    # Ids that count up, after names that differ: neither "grade 1" nor "Boeing 737" is a pair.
+    ids = list(map(int, trailing))
+    if len(set(trailing.values())) == len(lines) and ids and max(ids) - min(ids) < len(lines):
         return trailing
     if len(numbered) > len(lines) / 2:
         return {pair[1]: pair[2] for pair in numbered}

@@ -82,9 +82,7 @@ def fetch_backbone(name: str) -> tuple[Description, dict[str, Tensor]]:
             return {"name": name, "timm": usual["architecture"], **facts}, backbone.state_dict()
         whole = load_transformer(path)
         weights = whole.state_dict()
-        if hasattr(
-            whole, "vision_model"
-        ):  # An image-text model, of which only the images are wanted.
+        if hasattr(whole, "vision_model"):  # Of an image-text model, take the image half.
             config = whole.config.vision_config
             whole = build_transformer(json.loads(config.to_json_string(use_diff=False)))
             weights = {

@@ -41,13 +41,12 @@ class FrozenFeatures:
         """By view (plain, then mirrored) and sample. An unreadable sample's are all zero."""
         weights = content_of(to_safetensors(self.tower.state_dict()))
         folder = f"features/{digest([REVISION, weights, self.image_size, str(self.dtype)])}"
+
+        def path_of(rows: list[Row], mirrored: bool) -> str:
+            return f"{folder}/{digest([[row.sha256 for row in rows], mirrored])}.safetensors"
+
         files = [
-            (
-                f"{folder}/{digest([[row.sha256 for row in rows], mirrored])}.safetensors",
-                dataset,
-                rows,
-                mirrored,
-            )
+            (path_of(rows, mirrored), dataset, rows, mirrored)
             for mirrored in (False, True)[: 1 + self.flip]
             for dataset in datasets
             for rows in batched(dataset.rows(), ROWS_PER_FILE)

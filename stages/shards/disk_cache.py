@@ -28,9 +28,8 @@ class DiskCache:
     def __init__(self, folder: str, limit: int) -> None:
         self.folder, self.limit = Path(folder), limit
         self._asked: dict[str, float] = {}
-        self._threads: dict[
-            int, ThreadPoolExecutor
-        ] = {}  # By process: a fork leaves threads behind.
+        # By process, since a fork leaves threads behind.
+        self._threads: dict[int, ThreadPoolExecutor] = {}
 
     def read(self, span: Span) -> bytes:
         try:

@@ -39,7 +39,8 @@ def find_layout(lines: Sequence[str], is_heading: IsValue, is_value: IsValue, ba
     hits, _, before, mark, header = max(headed, default=(0, 0, 0, "", []))
     if hits:
         # A header's last columns may be unnamed.
-        unnamed = min(lines[-before - 1].count(mark) + 1, _usual_width(tries[mark])) - len(header)
+        below = [row for row in tries[mark] if row[0] > -before]
+        unnamed = min(lines[-before - 1].count(mark) + 1, _usual_width(below)) - len(header)
         header = [*header, *[""] * unnamed]
         return Layout(mark if len(header) > 1 else ",", header, len(header), 1 - before)
 

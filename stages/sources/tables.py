@@ -23,7 +23,7 @@ from stages.sources.files import is_text, open_bytes, open_text, suffix
 
 SAMPLE_ROWS = 100
 LONGEST_LINE = 1 << 20
-OVERLONG = f"it is longer than {LONGEST_LINE:,} characters"
+OVERLONG = f"it is longer than {LONGEST_LINE} characters"
 NOT_UTF8 = "is not UTF-8 text; save it as UTF-8"
 
 Mend = Callable[[list[str], str], list[str] | None]

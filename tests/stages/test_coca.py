@@ -10,11 +10,12 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from stages.models import METHODS, layers
-from stages.models.coca import Coca, pack_texts, pack_tokens
+from stages.models.coca import Coca
 from stages.models.files import load_model, model_files
 from stages.models.layers import CrossAttention, attend
 from stages.models.objectives import LOGITS_PER_CHUNK, contrastive_loss, token_loss
 from stages.models.packing import Packing
+from stages.models.texts import pack_texts, pack_tokens
 from stages.models.tokenizer import Tokenizer
 from tests.models import BOTH, TEXTS, VIT, samples, small_coca, trainer_and_batches
 

@@ -172,7 +172,7 @@ def test_robots_txt_is_read_once_and_governs_redirects_too(site):
     urls = list(map(site.url, ["private/1.png", "hop", "a/../private/5.png", "3.png", "4.png"]))
     assert outcomes(urls) == ["robots_txt"] * 3 + ["ok"] * 2
     assert sorted(path for path, _ in site.log) == ["3.png", "4.png", "hop", "robots.txt"]
-    assert outcomes(urls, user_agent_token="MyLab") == ["ok"] * 3 + ["robots_txt", "ok"]
+    assert outcomes(urls, user_agent_token="MyLab") == ["http_404"] * 3 + ["robots_txt", "ok"]
     assert "robots_txt" not in outcomes(urls, robots_txt=False)
 
 

@@ -132,9 +132,8 @@ def test_clip_has_the_loss_that_transformers_gives(kind, tmp_path):
     theirs = original(
         input_ids=ids, pixel_values=as_the_hub_feeds_it(batch.images), return_loss=True
     ).loss
-    assert_close(
-        total / terms, theirs * (2 if kind == "clip" else 1)
-    )  # It halves the two directions.
+    directions = 2 if kind == "clip" else 1  # It averages them, where we add them.
+    assert_close(total / terms, directions * theirs)
 
 
 def test_the_noise_beside_a_frozen_tower_does_not_depend_on_the_micro_batches(tmp_path):
