@@ -212,3 +212,22 @@ def test_scoring_on_what_was_trained_on_is_pointed_out(trained, capsys):
         "model trains on data.train, so its scores on data are not held out"
         in capsys.readouterr().err
     )
+
+
+def test_records_catch_up_after_a_tracking_outage(project, monkeypatch):
+    project.colours(each=1)
+    project.define(data={"stage": "labels", "source": "photos"})
+    client = type(project.mlflow().client)
+    refusals, log_batch = iter(range(3)), client.log_batch
+
+    def down_for_a_while(*arguments, **options):
+        if next(refusals, None) is not None:
+            raise ConnectionError
+        return log_batch(*arguments, **options)
+
+    monkeypatch.setattr(client, "log_batch", down_for_a_while)
+    monkeypatch.setattr("pipeline.courier.RETRY_SECONDS", 0.1)
+    run_id = project.run().steps["data"].run_id
+    recorded = project.mlflow().client.get_run(run_id)
+    assert (recorded.info.status, recorded.data.metrics["samples"]) == ("FINISHED", 3)
+    assert recorded.data.params["stage"] == "labels"
