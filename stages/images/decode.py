@@ -149,6 +149,16 @@ def _resize(pixels: Pixels, extent: tuple[float, float], target: Size, smooth: F
     height, width, _ = pixels.shape
     if target == (width, height):
         return pixels
+    options = _options(extent, target, smooth)
+    resized = ImageData(*target, PixelType.U8x4)
+    _resizer(threading.get_ident()).resize(
+        ImageData(width, height, PixelType.U8x4, pixels.tobytes()), resized, options
+    )
+    return np.frombuffer(resized.get_buffer(), np.uint8).reshape(target.height, target.width, 4)
+
+
+@lru_cache(4096)
+def _options(extent: tuple[float, float], target: Size, smooth: Filters) -> ResizeOptions:
     crop_width, crop_height = extent
     if target.width == target.height:
         crop_width = crop_height = min(extent)
@@ -159,12 +169,7 @@ def _resize(pixels: Pixels, extent: tuple[float, float], target: Size, smooth: F
     algorithm = (
         ResizeAlg.nearest() if name == "nearest" else ResizeAlg.convolution(FilterType[name])
     )
-    options = ResizeOptions(algorithm, False, box)
-    resized = ImageData(*target, PixelType.U8x4)
-    _resizer(threading.get_ident()).resize(
-        ImageData(width, height, PixelType.U8x4, pixels.tobytes()), resized, options
-    )
-    return np.frombuffer(resized.get_buffer(), np.uint8).reshape(target.height, target.width, 4)
+    return ResizeOptions(algorithm, False, box)
 
 
 @lru_cache(256)
