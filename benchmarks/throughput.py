@@ -5,7 +5,7 @@ import csv
 import os
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import cycle, islice
@@ -60,6 +60,19 @@ SMALL = {
 TUNED = "--fused-caption-loss --opt-kwargs fused=True --length-bucketing"
 
 
+def dataset_of(root: Path, pairs: Iterable[tuple[str, bytes]]) -> Dataset:
+    """From captions with their JPEGs, without Ray."""
+    storage = Storage(str(root))
+    samples = (
+        (Row(f"{number:032}", "", caption, format="jpg"), jpeg)
+        for number, (caption, jpeg) in enumerate(pairs)
+    )
+    receipt = Pool(storage, "images").write_shard("all", samples)
+    rows = to_rows(from_parquet(storage.read(receipt.index.path)))
+    context = Context(storage, Cluster(), lambda event: None, "step")
+    return Dataset(storage, write_dataset(context, rows, {receipt.tar.path: receipt.tar}, [], 0))
+
+
 def make_shards(root: Path, samples: int, shard_size: int) -> Dataset:
     """Real photos at 256 px with real captions, as our dataset and as plain shards for the peer."""
     photos = [
@@ -68,15 +81,8 @@ def make_shards(root: Path, samples: int, shard_size: int) -> Dataset:
     ]
     with (data_folder() / "flickr8k/train.csv").open() as file:
         captions = [row["caption"] for row in csv.DictReader(file)]
-    pairs = (
-        (Row(f"{number:032}", "", text, format="jpg"), photo.data)
-        for number, text, photo in zip(range(samples), cycle(captions), cycle(photos))
-    )
-    storage = Storage(str(root))
-    receipt = Pool(storage, "images").write_shard("all", pairs)
-    rows = to_rows(from_parquet(storage.read(receipt.index.path)))
-    context = Context(storage, Cluster(), lambda event: None, "step")
-    dataset = Dataset(storage, write_dataset(context, rows, {receipt.tar.path: receipt.tar}, [], 0))
+    pairs = zip(cycle(captions), cycle(photo.data for photo in photos))
+    dataset = dataset_of(root, islice(pairs, samples))
     export_dataset(dataset, Storage(str(root / "plain")), shard_size)
     return dataset
 

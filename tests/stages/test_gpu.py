@@ -8,17 +8,12 @@ import torch
 from PIL import Image
 from torch.testing import assert_close
 
-from cluster.storage import Storage
+from benchmarks.throughput import dataset_of
 from stages.pretrain.feeding import feed
 from stages.pretrain.layout import lay_out
 from stages.pretrain.loader import Loader
 from stages.pretrain.loop import Schedule
 from stages.pretrain.team import Team
-from stages.shards.dataset import Dataset
-from stages.shards.index import Row, from_parquet, to_rows
-from stages.shards.pool import Pool
-from stages.shards.writer import write_dataset
-from stages.stage import Context
 from tests.models import TEXTS, VIT, samples, small_coca, trainer_and_batches
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -71,14 +66,7 @@ def dataset(tmp_path):
         )
         return buffer.getvalue()
 
-    storage = Storage(str(tmp_path))
-    pairs = [
-        (Row(str(n), "", TEXTS[n], format="jpg"), jpeg(x)) for n, x in enumerate(samples().pixels)
-    ]
-    shard = Pool(storage, "images").write_shard("all", pairs)
-    rows = to_rows(from_parquet(storage.read(shard.index.path)))
-    context = Context(storage, None, print, "step")
-    return Dataset(storage, write_dataset(context, rows, {shard.tar.path: shard.tar}, [], 0))
+    return dataset_of(tmp_path, zip(TEXTS, map(jpeg, samples().pixels), strict=True))
 
 
 @pytest.mark.parametrize(
