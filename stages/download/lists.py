@@ -11,6 +11,7 @@ from pydantic_core import to_json
 
 from cluster.listing import File
 from stages.batching import batched
+from stages.download.layout import OUTPUT_NAME
 from stages.download.options import DownloadOptions
 from stages.download.shard import Shard
 from stages.errors import SettingsError
@@ -32,6 +33,8 @@ LOOKS = {
 
 def open_lists(options: DownloadOptions) -> list[ImageTable]:
     files, form = files_at(options.url_list, "url_list"), options.input_format
+    if options.url_list == options.output_folder:  # As in the recipe for LAION-Aesthetics.
+        files = [f for f in files if not OUTPUT_NAME.fullmatch(f.name.partition("/")[0])] or files
     if len(files) > 1:
         files = [
             f

@@ -1,7 +1,9 @@
 import hashlib
 import io
 import json
+import shlex
 import tarfile
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -185,6 +187,66 @@ def test_a_datacomp_recipe_through_the_command(project, site, capsys):
         *SIZES,
         "exif",
     ]
+
+
+SHARDS = "--output_format webdataset --processes_count 16 --thread_count 64 --enable_wandb True"
+LAION = f"{SHARDS} --input_format parquet --url_col URL --caption_col TEXT"
+KEEP = '--resize_only_if_bigger=True --resize_mode="keep_ratio" --skip_reencode=True'
+SCORES = ["similarity", "hash", "punsafe", "pwatermark"]
+CONCEPTUAL = f'{SHARDS} --input_format "tsv" --url_col "url" --caption_col "caption"'
+COYO = ["clip_similarity_vitb32", "nsfw_score_opennsfw2", "watermark_score"]
+# The datasets that img2dataset's README has recipes for: the list, its flags, the extra columns.
+RECIPES = {
+    "usage": ("urls.txt", "--thread_count=64 --image_size=256", []),
+    "mscoco": (
+        "meta/part-0.parquet",
+        f"""{LAION} --user_agent_token img2dataset --disallowed_header_directives '["noai"]'""",
+        [],
+    ),
+    "sbu": (
+        "columns.json",
+        f'{SHARDS} --input_format "json" --url_col "image_urls" --caption_col "captions"',
+        [],
+    ),
+    "cc3m": ("caption-first.tsv", CONCEPTUAL, []),
+    "cc12m": ("url-first.tsv", CONCEPTUAL, []),
+    "laion400m, laion-face": ("meta", LAION, ["NSFW", "similarity", "LICENSE"]),
+    "laion5B, less Spark": (
+        "meta",
+        f"{LAION} {KEEP} --image_size 384 --number_sample_per_shard 10000 --oom_shard_count 6",
+        ["NSFW", "similarity", "LICENSE"],
+    ),
+    "laion-aesthetic": ("meta", f"{LAION} {KEEP} --output_folder meta", [*SCORES, "aesthetic"]),
+    "laion-art, -high-resolution": ("meta", f"{LAION} {KEEP} --image_size 1024", ["LANGUAGE"]),
+    "laion-coco": ("meta", f"{LAION} {KEEP}", ["top_caption", "all_captions", "all_similarities"]),
+    "coyo": ("meta", f"{LAION} {KEEP} --url_col url --caption_col text", COYO),
+}
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_the_recipes_of_img2dataset_run_and_run_again(project, site, monkeypatch, capsys, name):
+    url_list, flags, extra = RECIPES[name]
+    urls, texts = [site.url("1.png"), site.url("2.png")], ['"Big" cat, 5" tall', "a dog"]
+    cells = {"hash": [-(2**63), 7], "all_captions": [["a", "b"], []], "LICENSE": ["?", None]}
+    kept = {column: cells.get(column, [0.25, None]) for column in extra}
+    named = {"url": urls, "text": texts} if name == "coyo" else {"URL": urls, "TEXT": texts}
+    pq.write_table(pa.table(named | kept), project.write("meta/part-0.parquet", b""))
+    project.write("urls.txt", "\n".join(urls))
+    project.write("columns.json", json.dumps({"image_urls": urls, "captions": texts}))
+    rows = list(zip(["url", *urls], ["caption", *texts], strict=True))
+    project.write("url-first.tsv", "".join(f"{url}\t{text}\n" for url, text in rows))
+    project.write("caption-first.tsv", "".join(f"{text}\t{url}\n" for url, text in rows))
+    monkeypatch.chdir(project.folder)
+    command = ["download", f"--url_list={url_list}", "--output_folder", "out", *shlex.split(flags)]
+    command += ["--save_additional_columns", json.dumps(extra), "--allow_hosts=127.0.0.1", "--json"]
+    for reused in (0, 1):
+        assert main(command) == 0
+        result = json.loads(capsys.readouterr().out)
+        assert (result["successes"], result["shards_reused"]) == (2, reused)
+    (index,) = Path(result["output"]).glob("0*.parquet")
+    stored = pq.read_table(index).sort_by("key").to_pydict()
+    expected = {"url": urls} | kept | ({} if name == "usage" else {"caption": texts})
+    assert {column: stored[column] for column in expected} == expected
 
 
 def test_a_download_that_gets_nothing_fails_and_says_why(download):
