@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from braceexpand import braceexpand
 
-from cluster.storage import REMOTE_READERS, filesystem, is_local
+from cluster.storage import REMOTE_READERS, filesystem, is_local, is_web_address
 
 CLUTTER = {"__MACOSX", "__pycache__", "Thumbs.db", "desktop.ini"}
 MISSING = -1
@@ -29,7 +29,7 @@ class File(NamedTuple):
 
 def list_files(pattern: str) -> list[File]:
     """The files in name order, less hidden ones. A listing that fails raises OSError."""
-    if pattern.startswith(("http://", "https://")):  # The web has no listings.
+    if is_web_address(pattern):  # The web has no listings.
         urls = {posixpath.basename(url.partition("?")[0]): url for url in braceexpand(pattern)}
         for file in (named := look_up(urls)):
             if file.size == MISSING:

@@ -45,6 +45,10 @@ def is_local(url: str) -> bool:
     return "://" not in url
 
 
+def is_web_address(text: str) -> bool:
+    return text[:8].lower().startswith(("http://", "https://"))
+
+
 def unique_name() -> str:
     return secrets.token_hex(8)
 
@@ -64,7 +68,7 @@ def open_file(url: str) -> IO[bytes]:
 
 def open_stream(url: str) -> IO[bytes]:
     """For reading once from start to end, which a web server can do without byte ranges."""
-    if not url.startswith(("http://", "https://")):
+    if not is_web_address(url):
         return open_file(url)
     return urllib.request.urlopen(url, timeout=WEB_TIMEOUT_SECONDS)
 
@@ -165,6 +169,10 @@ class Storage:
         files = (entry for entry in entries if entry["type"] == "file")
         named = ((posixpath.basename(file["name"]), file["size"]) for file in files)
         return {posixpath.join(folder, name): size for name, size in sorted(named)}
+
+    def exists(self, path: str) -> bool:
+        fs, target = filesystem(self.url(path))
+        return bool(fs.exists(target))
 
     def records(self, folder: str) -> list[str]:
         return [path for path in self.sizes(folder) if path.endswith(".json")]

@@ -14,7 +14,9 @@ from stages.settings import Location, Reference
 MARKER = ".shardmill-export"
 EXPORTED = re.compile(
     r"(links-)?\d{5,}\.(tar|parquet)|(sizes|config|tokenizer|scores)\.json|model\.safetensors"
+    r"|(pages|regions|words)\.csv"
 )
+PAGE_FOLDERS = ("text", "crops")
 
 
 def export(
@@ -24,9 +26,11 @@ def export(
     *,
     overrides: Overrides | None = None,
     shard_size: int | None = None,
+    crops: bool = False,
 ) -> list[str]:
     """Writes a finished step, or `STEP.SPLIT`, to a folder or URL. Returns the files' names.
 
+    Pages also come as text and tables, and with `crops`, as a picture of each region.
     It replaces an earlier export there, and refuses to overwrite anything else.
     """
     pipeline, reference = load(file, overrides), Reference(step)
@@ -35,10 +39,15 @@ def export(
         raise SettingsError("The shard size must be at least 1.")
     output, stage = finished_output(pipeline, reference), pipeline.step(reference.step).stage
 
+    if crops and not stage.gives_pages:
+        raise SettingsError(f"{reference.step} has no regions to crop; name an ocr step.")
     target = Storage(Location.parse(os.fspath(folder), os.getcwd()))
     present = target.sizes("")
     earlier = set(filter(EXPORTED.fullmatch, present))
-    if earlier and MARKER not in present:
+    if "pages.csv" in present or stage.gives_pages:
+        earlier.update(filter(target.exists, PAGE_FOLDERS))
+    ours = MARKER in present and ("pages.csv" in present or earlier.isdisjoint(PAGE_FOLDERS))
+    if earlier and not ours:
         raise SettingsError(f"{folder} already holds {min(earlier)}; export to an empty folder.")
     target.write(MARKER, b"A later export may replace the files here.\n")
 
@@ -48,6 +57,13 @@ def export(
 
         dataset = Dataset(pipeline.storage, output, reference.part)
         names = export_dataset(dataset, target, shard_size or getattr(stage, "shard_size", 10_000))
+        if stage.gives_pages:
+            from stages.ocr.export import export_pages
+
+            for name in earlier.intersection(PAGE_FOLDERS):
+                target.remove(name)
+                earlier.remove(name)
+            names += export_pages(dataset, target, crops)
     else:
         names = [target.write(f.name, pipeline.storage.read(f.path)).path for f in output.files]
     if stage.produces == "scores":

@@ -4,6 +4,7 @@ STAGES = {
     "crawl": "stages.crawl.stage:Crawl",
     "ingest": "stages.ingest.stage:Ingest",
     "labels": "stages.labels.stage:Labels",
+    "ocr": "stages.ocr.stage:Ocr",
     "pretrain": "stages.pretrain.stage:Pretrain",
     "evaluate": "stages.evaluate.stage:Evaluate",
 }

@@ -16,7 +16,7 @@ class Rejected(Exception):
     """One sample is unusable. If the fault is `passing`, a later attempt may succeed."""
 
     def __init__(self, reason: str, detail: object = "", passing: bool = False) -> None:
-        super().__init__(reason, detail)
+        super().__init__(reason, str(detail), passing)
         self.reason = reason
         self.detail = str(detail)[:300]
         self.passing = passing

@@ -91,6 +91,12 @@ def leaves(value: object) -> Iterator[object]:
         yield value
 
 
+def listed_items(text: str) -> list[str]:
+    """The items between a printed list's brackets, which may or may not be quoted."""
+    items = re.findall(r"""\s*(?:"([^"]*)"|'([^']*)'|([^,]+))\s*(?:,|$)""", text.strip())
+    return [double + single + bare.strip() for double, single, bare in items]
+
+
 def as_list(value: object) -> object:
     """Lets a list of one be written without brackets."""
     return [value] if isinstance(value, str) else value

@@ -63,6 +63,8 @@ class Stage(Settings):
     """Settings of which only one may be given, so that overriding one drops the others."""
     gives_labels: ClassVar[bool | None] = None
     """Whether its samples have classes, if that is known before it runs."""
+    gives_pages: ClassVar[bool | None] = None
+    """Likewise, whether they are pages with words and regions."""
 
     @abstractmethod
     def run(self, context: Context) -> Output: ...

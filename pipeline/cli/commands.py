@@ -148,11 +148,14 @@ def export(
     /,
     *,
     shard_size: Annotated[int | None, Parameter(help="Samples in each tar.")] = None,
+    crops: Annotated[bool, Parameter(help="Of pages: also a picture of each region.")] = False,
     set: Set = None,
     json: Json = False,
 ) -> None:
-    """Write a dataset as WebDataset shards, or a model as safetensors."""
-    names = pipeline.export(file, step, folder, overrides=_overrides(set), shard_size=shard_size)
+    """Write a dataset as WebDataset shards, pages also as text, or a model as safetensors."""
+    names = pipeline.export(
+        file, step, folder, overrides=_overrides(set), shard_size=shard_size, crops=crops
+    )
     print(
         dumps({"output": folder, "files": names})
         if json

@@ -4,8 +4,7 @@ import re
 from collections.abc import Sequence
 
 from stages.errors import SettingsError
-
-ITEM = re.compile(r"""\s*(?:"([^"]*)"|'([^']*)'|([^,]+?))\s*(?:,|$)""")
+from stages.settings import listed_items
 
 
 def parse_flags(
@@ -38,5 +37,4 @@ def _value(text: str, is_list: bool) -> object:
         return None
     if not is_list:
         return text[1:-1] if re.fullmatch(r"\".*\"|'.*'", text) else text
-    items = text[1:-1] if re.fullmatch(r"\[.*\]|\(.*\)", text) else text
-    return ["".join(groups) for groups in ITEM.findall(items.strip())]
+    return listed_items(text[1:-1] if re.fullmatch(r"\[.*\]|\(.*\)", text) else text)

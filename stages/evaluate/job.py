@@ -1,6 +1,7 @@
 """What the evaluating worker does."""
 
 import json
+from collections.abc import Mapping
 from pkgutil import resolve_name
 
 import torch
@@ -13,27 +14,39 @@ from stages.evaluate.trial import Trial
 from stages.events import Artifact
 from stages.hashing import digest
 from stages.images.sheet import SHEET_SAMPLES
-from stages.model_source import ModelPlace, load_from
+from stages.model_source import ModelPlace
 from stages.models.devices import device_of
 from stages.models.method import Captions
 from stages.output import Output
 from stages.shards.dataset import Dataset
+from stages.shards.pages import layout_of
 
 
-@torch.inference_mode()
-def evaluate(worker: Worker, settings: Evaluate, place: ModelPlace, dataset: Dataset) -> Output:
-    if not len(dataset):
-        raise Failure(f"{settings.from_} has no samples; give that split a larger share.")
-    device = device_of(worker)
-    model = load_from(place).to(device)
-    trial = Trial(settings, model, dataset, device, worker.send)
+@torch.no_grad()
+def evaluate(
+    worker: Worker, settings: Evaluate, place: ModelPlace | None, datasets: Mapping[str, Dataset]
+) -> Output:
+    for name, dataset in datasets.items():
+        if not len(dataset):
+            raise Failure(f"{name} has no samples; give that split a larger share.")
+    trial = Trial(settings, place, datasets, device_of(worker), worker.send)
     metrics: dict[str, float] = {}
-    for task in settings.tasks or ["zero_shot" if trial.rows[0].classes else "retrieval"]:
+    for task in settings.tasks or [_usual_task(trial)]:
         scores = resolve_name(TASKS[task].implementation)(trial)
         metrics |= {f"{task}/{name}": value for name, value in scores.items()}
-    if isinstance(model, Captions):
-        _log_sample_captions(trial, model)
-    return Output(digest=digest(metrics), metrics=metrics | {"samples": len(dataset)})
+    if place and isinstance(trial.model, Captions):
+        _log_sample_captions(trial, trial.model)
+    return Output(digest=digest(metrics), metrics=metrics | {"samples": len(trial.dataset)})
+
+
+def _usual_task(trial: Trial) -> str:
+    if trial.settings.truth:
+        return "ocr_quality"
+    first = trial.rows[0]
+    if trial.settings.train:
+        annotated = first.layout and layout_of(first.layout)["read_by"] == "annotation"
+        return "entity_labelling" if annotated else "document_classification"
+    return "zero_shot" if first.classes else "retrieval"
 
 
 def _log_sample_captions(trial: Trial, model: Captions) -> None:

@@ -1,9 +1,9 @@
 """The `evaluate` stage."""
 
 from collections.abc import Mapping
-from typing import Annotated, ClassVar
+from typing import Annotated, ClassVar, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from cluster.listing import File
 from cluster.worker import Deferred
@@ -32,15 +32,40 @@ class Evaluate(Stage):
     produces: ClassVar[Kind] = "scores"
     takes: ClassVar[Mapping[str, Kind]] = {"model": "model"}
 
-    model: ModelName
+    model: ModelName | None = None
     """A `pretrain` step, an exported folder written with a slash as in `./model`,
-    `models:/NAME@ALIAS`, or a CLIP or SigLIP model as `hf:ORG/NAME`."""
+    `models:/NAME@ALIAS`, or a CLIP or SigLIP model as `hf:ORG/NAME`. `ocr_quality` needs none."""
     from_: Reference = Field(alias="from")
     """The dataset to score on."""
     tasks: Tasks = ()
-    """`zero_shot` and `retrieval`. By default the first for labels and the second for captions."""
+    """`zero_shot`, `retrieval`, `ocr_quality`, `entity_labelling` and `document_classification`.
+    By default the one that suits the data and the other settings."""
     prompts: Prompts = DEFAULT_PROMPTS
     """For `zero_shot`: a class is the mean embedding of these, with its name in place of `{}`."""
+    truth: Reference | None = None
+    """For `ocr_quality`: an `ocr` step of the same images, with `annotations`."""
+    train: Reference | None = None
+    """For `entity_labelling` and `document_classification`: the pages to fine-tune a copy on."""
+    epochs: float = Field(30, gt=0)
+    """Of fine-tuning."""
+    lr: float | None = Field(None, gt=0)
+    """Of fine-tuning. By default that of the model's size."""
+    seed: int = Field(0, ge=0, lt=2**63)
+    """Of fine-tuning."""
+    without_pretraining: bool = False
+    """Also train the same model from random weights, and report its scores beside the others."""
+
+    @model_validator(mode="after")
+    def _has_what_its_tasks_need(self) -> Self:
+        if not (self.model or self.truth or self.tasks):
+            raise ValueError("name the model to score with model")
+        needed = {setting: task for task in self.tasks for setting in TASKS[task].needs}
+        for setting in ("model", "truth", "train") if self.tasks else ():
+            if setting in needed and not getattr(self, setting):
+                raise ValueError(f"{needed[setting]} needs the setting {setting}")
+            if setting not in needed and getattr(self, setting):
+                raise ValueError(f"none of these tasks uses {setting}; leave it out")
+        return self
 
     def source_files(self) -> dict[str, list[File]]:
         return model_source_files("model", self.model)
@@ -51,21 +76,27 @@ class Evaluate(Stage):
             if TASKS[task].needs_labels:
                 message = f"{task} needs labels, and {reference.step} has none; name a labels step."
                 raise SettingsError(message, setting)
+        paged = self.train or self.truth or any(TASKS[task].needs_pages for task in self.tasks)
+        if paged and earlier.gives_pages is False:
+            raise SettingsError(f"{reference.step} has no pages; name an ocr step.", setting)
 
     def input_digest(self, reference: Reference, output: Output) -> str:
         # The classes to choose among are those of the whole dataset.
         return output.digest + (reference.part or "")
 
     def cautions(self, stages: Mapping[str, Stage]) -> list[str]:
-        trainer, scored = stages.get(self.model), self.from_
+        trainer, scored = stages.get(self.model or ""), self.from_
+        taught = [*(trainer.from_ if isinstance(trainer, Pretrain) else ()), self.train]
         return [
             f"{self.model} trains on {seen}, so its scores on {scored} are not held out."
-            for seen in (trainer.from_ if isinstance(trainer, Pretrain) else ())
+            for seen in dict.fromkeys(filter(None, taught))
             if seen.step == scored.step
             and (seen.part == scored.part or None in (seen.part, scored.part))
         ]
 
     def run(self, context: Context) -> Output:
-        model = place_of(self.model, context)
-        work = Deferred("stages.evaluate.job:evaluate", self, model, context.dataset(self.from_))
+        model = place_of(self.model, context) if self.model else None
+        named = filter(None, (self.from_, self.train, self.truth))
+        datasets = {name: context.dataset(name) for name in named}
+        work = Deferred("stages.evaluate.job:evaluate", self, model, datasets)
         return context.cluster.run_group(work, 1, context.log, context.storage)

@@ -1,6 +1,6 @@
 """One model on one dataset. Tasks share its embeddings."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -16,6 +16,7 @@ from stages.evaluate.stage import Evaluate
 from stages.events import Artifact, Log, Progress
 from stages.images.canvas import central_view
 from stages.images.sheet import contact_sheet
+from stages.model_source import ModelPlace, load_from
 from stages.models.method import Embeds, Method
 from stages.shards.dataset import Dataset
 from stages.shards.index import Row
@@ -28,10 +29,27 @@ SCORES_PER_CHUNK = 1 << 24
 @dataclass
 class Trial:
     settings: Evaluate
-    model: Method
-    dataset: Dataset
+    place: ModelPlace | None
+    datasets: Mapping[str, Dataset]
     device: torch.device
     log: Log
+
+    @cached_property
+    def model(self) -> Method:
+        assert self.place, "The settings name a model for every task that needs one."
+        return load_from(self.place).to(self.device)
+
+    @property
+    def dataset(self) -> Dataset:
+        return self.datasets[self.settings.from_]
+
+    @property
+    def training(self) -> Dataset:
+        return self.datasets[self.settings.train or ""]
+
+    @property
+    def truth(self) -> Dataset:
+        return self.datasets[self.settings.truth or ""]
 
     @cached_property
     def rows(self) -> list[Row]:
@@ -71,7 +89,9 @@ class Trial:
     @property
     def _embedder(self) -> Embeds:
         if not isinstance(self.model, Embeds):
-            raise Failure("This model does not embed images and texts.")
+            raise Failure(
+                "This model does not embed images and texts; for a document model, give `train`."
+            )
         return self.model
 
 

@@ -1,21 +1,16 @@
 """Classifies each image as the class whose prompts it is nearest to."""
 
-import json
 from collections import Counter
 
-import numpy as np
 import torch.nn.functional as F
 
 from cluster.errors import Failure
+from stages.evaluate.counting import log_confusion
 from stages.evaluate.trial import Trial, nearest
-from stages.events import Artifact
-from stages.figures import confusion_matrix
 from stages.images.sheet import SHEET_SAMPLES
 from stages.labels.names import words_of
 from stages.labels.prompts import fill
 from stages.shards.dataset import Dataset
-
-MOST_DRAWN_CLASSES = 2000
 
 
 def zero_shot(trial: Trial) -> dict[str, float]:
@@ -39,7 +34,7 @@ def zero_shot(trial: Trial) -> dict[str, float]:
     right = Counter(name for row, best in answers if best[0] in row.classes for name in row.classes)
     recalls = {name: right[name] / images[name] for name in sorted(images)}
 
-    _log_confusion(trial, classes, pairs, recalls)
+    log_confusion(trial, "zero_shot", pairs, recalls)
     if wrong := [(row, best[0]) for row, best in answers if best[0] not in row.classes][
         :SHEET_SAMPLES
     ]:
@@ -58,18 +53,3 @@ def _classes(dataset: Dataset) -> list[str]:
     return sorted(
         {name for part in parts for names in part["classes"].to_pylist() for name in names}
     )
-
-
-def _log_confusion(
-    trial: Trial, classes: list[str], pairs: Counter[tuple[str, str]], recalls: dict[str, float]
-) -> None:
-    predicted: dict[str, dict[str, int]] = {}
-    for (true, guess), count in pairs.most_common():
-        predicted.setdefault(true, {})[guess] = count
-    table = {
-        name: {"recall": recalls[name], "predicted": predicted.get(name, {})} for name in recalls
-    }
-    trial.log(Artifact("zero_shot/confusion.json", json.dumps(table, indent=1).encode()))
-    if len(classes) <= MOST_DRAWN_CLASSES:
-        counts = np.array([[pairs[true, guess] for guess in classes] for true in classes])
-        trial.log(Artifact("zero_shot/confusion.png", confusion_matrix(counts, classes)))

@@ -3,7 +3,8 @@
 import io
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache, lru_cache
 from typing import NamedTuple
 
@@ -101,25 +102,37 @@ def _decode_jpeg(data: bytes, size_for: Callable[[Size], Size], smooth: Filters)
 
 def _decode_with_pillow(data: bytes, size_for: Callable[[Size], Size]) -> tuple[Pixels, str]:
     _register_heif()
-    try:
+    if not data:
+        raise Rejected("not_an_image", "the file is empty")
+    with naming_faults():
         image = _open(data, size_for)
         size_for(Size(*image.size))
-        image.load()
-        upright = image.getexif().get(ExifTags.Base.Orientation, 1) == 1
-        flat = _flatten(image if upright else ImageOps.exif_transpose(image))
+        return pixels_of(image)
+
+
+def pixels_of(image: Image.Image) -> tuple[Pixels, str]:
+    """The current frame, with its format if that is faithful."""
+    image.load()
+    upright = image.getexif().get(ExifTags.Base.Orientation, 1) == 1
+    flat = _flatten(image if upright else ImageOps.exif_transpose(image))
+    pixels = np.frombuffer(flat.tobytes("raw", "RGBX"), np.uint8)
+    return pixels.reshape(flat.height, flat.width, 4), str(image.format).lower() * (flat is image)
+
+
+@contextmanager
+def naming_faults() -> Iterator[None]:
+    """Turns whatever Pillow raises into a rejection."""
+    try:
+        yield
     except Rejected:
         raise
     except UnidentifiedImageError:
-        raise Rejected("not_an_image", "" if data else "the file is empty") from None
+        raise Rejected("not_an_image") from None
     except Image.DecompressionBombError as error:
         raise Rejected("too_many_pixels", error) from None
     except Exception as error:  # Each decoder fails in its own way.
         cut_off = "truncated" in str(error).lower()
         raise Rejected("truncated" if cut_off else "undecodable", error) from None
-    pixels = np.frombuffer(flat.tobytes("raw", "RGBX"), np.uint8).reshape(
-        flat.height, flat.width, 4
-    )
-    return pixels, str(image.format).lower() if flat is image else ""
 
 
 def _open(data: bytes, size_for: Callable[[Size], Size]) -> Image.Image:

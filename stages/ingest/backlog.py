@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from cluster.storage import is_web_address
 from stages.batching import batched
 from stages.events import Progress
 from stages.fetch.fan_out import map_fetching
@@ -11,7 +12,6 @@ from stages.ingest.shard import Input, ShardWriter
 from stages.shards.index import Row
 from stages.shards.pool import Known
 from stages.shards.spill import Spill
-from stages.sources.files import is_web_address
 from stages.stage import Context
 
 SHARDS_PER_CORE = 4

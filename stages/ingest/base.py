@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 class ImageStage(PixelSettings, SizeLimits, FetchSettings, Stage):
     produces: ClassVar[Kind] = "dataset"
     incidental = PACE | {"shard_size"}
+    gives_pages = False
 
     source: Location | None = None
     """A file, folder, glob, brace pattern or fsspec URL."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import starmap
 from typing import TYPE_CHECKING, NamedTuple
 
-from cluster.storage import REMOTE_READERS, Span, is_local, read
+from cluster.storage import REMOTE_READERS, Span, is_local, is_web_address, read
 from stages.batching import batched
 from stages.errors import Rejected
 from stages.images.convert import convert
@@ -16,7 +16,6 @@ from stages.images.settings import PixelSettings
 from stages.images.verify import verify_hash
 from stages.shards.index import Row
 from stages.shards.pool import Pool, Receipt
-from stages.sources.files import is_web_address
 
 if TYPE_CHECKING:
     from stages.fetch.fetcher import Fetcher

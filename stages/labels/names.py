@@ -5,10 +5,11 @@ import unicodedata
 from collections import Counter
 from collections.abc import Collection, Mapping
 
+from stages.settings import listed_items
+
 LEVEL = " > "
 NUMBERING = re.compile(r"^(n\d{8}[-_. ]+|\d+[.)]\s*|0\d+[-_ ]+)(?=[^\W\d_])")
 WORD_START = re.compile(r"(?<=[a-z]{2})(?=[A-Z][a-z])|(?<=[A-Z]{2})(?=[A-Z][a-z]{2})")
-LISTED = re.compile(r"""\s*(?:"([^"]*)"|'([^']*)'|([^,]+))\s*(?:,|$)""")
 
 
 def class_name(label: str, names: Mapping[str, str], whole: bool = False) -> str:
@@ -40,7 +41,7 @@ def words_of(classes: Collection[str]) -> list[str]:
 def split_cell(cell: str, separators: str) -> list[str]:
     """The labels in a cell, which may also hold a list as Python or JSON prints it."""
     if cell.startswith("[") and cell.endswith("]"):
-        labels = ["".join(groups) for groups in LISTED.findall(cell[1:-1])]
+        labels = listed_items(cell[1:-1])
     else:
         labels = re.split(f"[{re.escape(separators)}]", cell) if separators else [cell]
     # pandas writes whole numbers as floats once a cell is empty.

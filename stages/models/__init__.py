@@ -8,6 +8,7 @@ class MethodEntry(NamedTuple):
     sizes: tuple[str, ...]
     losses: tuple[str, ...]
     needs_init: bool = False
+    reads_pages: bool = False
 
 
 METHODS = {
@@ -18,5 +19,11 @@ METHODS = {
     ),
     "clip": MethodEntry(
         "stages.models.clip:Clip", sizes=("pretrained",), losses=("contrastive",), needs_init=True
+    ),
+    "udoc": MethodEntry(
+        "stages.models.udoc.method:Udoc",
+        sizes=("tiny", "small", "base"),
+        losses=("sentences", "regions", "codebook", "alignment"),
+        reads_pages=True,
     ),
 }

@@ -7,11 +7,21 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple, Protocol, Self, runtime_checkable
 
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from cluster.errors import Failure
 from stages.models.pretrained import PretrainedTower
 from stages.models.tokenizer import Tokenizer
+
+
+class Regions(NamedTuple):
+    """Of one page, in reading order."""
+
+    values: NDArray[Any]
+    """A row for each: its box, then features of its text."""
+    targets: Sequence[int] = ()
+    page_target: int = -1
 
 
 class Samples(NamedTuple):
@@ -26,6 +36,7 @@ class Samples(NamedTuple):
     """The sizes of the fixed groups in it, over which batch statistics are taken."""
     seeds: Tensor
     """One for each sample and step, for `noise.py`."""
+    regions: Sequence[Regions] = ()
 
     @property
     def images(self) -> Tensor:
@@ -94,6 +105,11 @@ class Method(nn.Module, ABC):
         """A new model around a pretrained image backbone."""
         raise Failure("This method takes no image_tower.")
 
+    @classmethod
+    def with_sentence_encoder(cls, config: Any, name: str) -> Self:
+        """A new model of pages, around a pretrained text encoder and its tokenizer."""
+        raise Failure("This method takes no sentence_encoder.")
+
     @property
     def recipe(self) -> Recipe:
         return self.sizes[self.config.size or next(iter(self.sizes))].recipe
@@ -132,6 +148,13 @@ class Method(nn.Module, ABC):
     @abstractmethod
     def losses(self, encoded: Encoded, gather: Gather) -> dict[str, Loss]:
         """Uses no parameter, so that a batch's gradient can be found one micro-batch at a time."""
+
+    def figures(self, encoded: Encoded, gather: Gather) -> dict[str, Tensor]:
+        """What is worth logging beside the losses."""
+        return {}
+
+    def set_progress(self, done: float) -> None:
+        """Called before each step, with the share of the budget that is spent."""
 
     def adjust_gradients(self) -> None:
         """Called with the whole batch's gradients in place, before the optimiser's step."""

@@ -10,6 +10,7 @@ import torch
 from cluster.errors import Failure
 from cluster.storage import Storage
 from stages.model_source import ModelPlace, load_from
+from stages.models import METHODS
 from stages.models.files import method_class
 from stages.models.method import Method
 from stages.models.tokenizer import Tokenizer
@@ -17,6 +18,7 @@ from stages.pretrain.stage import Pretrain
 from stages.shards.dataset import Dataset
 
 VOCABULARY_CAPTIONS = 500_000
+SENTENCE_ENCODER = "hf:sentence-transformers/all-MiniLM-L6-v2"
 
 
 def captions_of(dataset: Dataset) -> Iterator[str]:
@@ -62,6 +64,9 @@ def _fresh(
     method = method_class(settings.method)
     name = settings.size or next(iter(method.sizes))
     config = replace(method.sizes[name].config, size=name)
+    if METHODS[settings.method].reads_pages:
+        config = replace(config, image_size=settings.image_size or config.image_size)
+        return method.with_sentence_encoder(config, settings.sentence_encoder or SENTENCE_ENCODER)
     each = VOCABULARY_CAPTIONS // len(datasets)
     corpus = (text for dataset in datasets for text in islice(captions_of(dataset), each))
     trained = Tokenizer.train(corpus, config.vocabulary).description.encode()

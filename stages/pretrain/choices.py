@@ -59,8 +59,12 @@ class Choices:
             tower_lr=settings.tower_lr or DEFAULT_TOWER_LR,
             weight_decay=recipe.weight_decay if decay is None else decay,
             dtype=compute_dtype(settings.precision, team.device),
-            cache_bytes=int(CACHE_MEMORY_SHARE * psutil.virtual_memory().total / team.size),
+            cache_bytes=cache_bytes(team),
         )
+
+
+def cache_bytes(team: Team) -> int:
+    return int(CACHE_MEMORY_SHARE * psutil.virtual_memory().total / team.size)
 
 
 def schedule_for(settings: Pretrain, lr: float, loader: Loader) -> Schedule:

@@ -3,11 +3,12 @@
 import os
 import shutil
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
+from typing import Any
 
 import torch
 
@@ -18,6 +19,7 @@ from stages.events import Artifact, Log
 from stages.figures import curves
 from stages.hashing import digest
 from stages.model_source import ModelPlace
+from stages.models import METHODS
 from stages.models.files import model_files
 from stages.models.method import Method
 from stages.output import Output
@@ -86,11 +88,11 @@ class _Job:
     def run(self, cpus: int, cleanup: ExitStack) -> Output | None:
         settings, choices, team = self.settings, self.choices, self.team
         training = list(self.sources.values())
-        loader = self._loader(self._features(training, settings.flip), cleanup)
+        loader = self._loader(self._loader_kind(training, settings.flip), cleanup)
         review = Review(
             log=self.log,
             validation=self.validation,
-            features=self._features([self.validation], flip=False) if self.validation else None,
+            loader_kind=self._loader_kind([self.validation], False) if self.validation else Loader,
             shown=self.validation or training[0],
             choices=choices,
             checkpoints=(checkpoints := Checkpoints(self.storage, f"{self.folder}/checkpoints")),
@@ -115,6 +117,16 @@ class _Job:
         weights = checkpoints.best(best) if best not in (0, position.step) else trainer.weights()
         return self._publish(weights, loader, position) if team.rank == 0 else None
 
+    def _loader_kind(self, datasets: list[Dataset], flip: bool) -> Callable[..., Loader]:
+        """With what a frozen part of the model makes of these datasets, which is computed once."""
+        if not METHODS[self.settings.method].reads_pages:
+            return partial(Loader, features=self._features(datasets, flip))
+        from stages.pretrain.pages import PageLoader, RegionTable
+
+        encoder: Any = self.model.sentences
+        tables = [RegionTable(dataset, encoder, self.team, self.log) for dataset in datasets]
+        return partial(PageLoader, tables=tables)
+
     def _features(self, datasets: list[Dataset], flip: bool) -> torch.Tensor | None:
         """None unless there is a frozen tower, and they fit in memory."""
         if not (tower := self.model.frozen_tower()):
@@ -124,15 +136,9 @@ class _Job:
         (fits,) = self.team.agree(features.size_for(datasets) <= self.choices.cache_bytes)
         return features.of(datasets, self.storage, self.team, self.log) if fits else None
 
-    def _loader(self, features: torch.Tensor | None, cleanup: ExitStack) -> Loader:
-        settings, disk_cache = self.settings, None
-        if not is_local(self.storage.root) and features is None:
-            scratch = tempfile.gettempdir()
-            usual = CACHE_DISK_SHARE * shutil.disk_usage(scratch).free
-            limit = usual if settings.disk_cache_gb is None else settings.disk_cache_gb * 1e9
-            name = f"shardmill-{os.getuid()}-{digest(self.storage.url(self.folder))}"
-            disk_cache = cleanup.enter_context(closing(DiskCache(f"{scratch}/{name}", int(limit))))
-        return Loader(
+    def _loader(self, kind: Callable[..., Loader], cleanup: ExitStack) -> Loader:
+        settings = self.settings
+        loader = kind(
             [(dataset, settings.from_[name]) for name, dataset in self.sources.items()],
             batch_size=self.choices.batch_size,
             image_size=self.model.config.image_size,
@@ -143,9 +149,15 @@ class _Job:
             workers=self.team.size,
             micro_batch_size=self.choices.micro_batch_size,
             cache_bytes=self.choices.cache_bytes,
-            disk_cache=disk_cache,
-            features=features,
         )
+        if not is_local(self.storage.root) and loader.features is None:
+            scratch = tempfile.gettempdir()
+            usual = CACHE_DISK_SHARE * shutil.disk_usage(scratch).free
+            limit = usual if settings.disk_cache_gb is None else settings.disk_cache_gb * 1e9
+            name = f"shardmill-{os.getuid()}-{digest(self.storage.url(self.folder))}"
+            cache = DiskCache(f"{scratch}/{name}", int(limit))
+            loader.disk_cache = cleanup.enter_context(closing(cache))
+        return loader
 
     def _trainer(self, loader: Loader, schedule: Schedule) -> Trainer:
         settings, choices, model, team = self.settings, self.choices, self.model, self.team

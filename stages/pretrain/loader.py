@@ -73,8 +73,15 @@ class Loader:
         self._firsts = [0, *accumulate(self.rows)]
         self.features = features
         self._cache = _Cache.within(
-            cache_bytes * (features is None), sum(self.rows), canvas_side(image_size)
+            cache_bytes * (features is None), sum(self.rows), self.canvas_side
         )
+
+    @property
+    def canvas_side(self) -> int:
+        return canvas_side(self.image_size)
+
+    def to_canvas(self, data: bytes) -> Canvas:
+        return to_canvas(data, self.image_size)
 
     def __getitem__(self, step: int) -> list[Samples]:
         choice = self.choose(step)
@@ -96,7 +103,7 @@ class Loader:
             )
         samples = self._samples(step)
         draws = np.random.default_rng([self.seed, step]).random((self.batch_size, 5))[self.places]
-        slack = canvas_side(self.image_size) - self.image_size
+        slack = self.canvas_side - self.image_size
         corners = draws[:, :2] * (slack + 1) if self.crop else np.full((len(draws), 2), slack // 2)
         captions = []
         for (source, row), draw in zip(samples, draws[:, 3].tolist(), strict=True):
@@ -159,7 +166,7 @@ class Loader:
         files = self.files([samples[place] for place, _ in unread])
         for (place, number), data in zip(unread, files, strict=True):
             try:
-                canvas = to_canvas(data, self.image_size)
+                canvas = self.to_canvas(data)
             except Rejected:
                 continue
             if self._cache:

@@ -80,6 +80,7 @@ class Loop:
             micro_batches = next(batches)
             window.waited += time.monotonic() - asked
             lr = self.schedule.rate(position)
+            self.trainer.model.set_progress(before)
             window.figures.append(self.trainer.step(micro_batches, lr))
             position.step += 1
             clock = time.monotonic() - started

@@ -1,12 +1,11 @@
 """What is looked at now and then during training: the validation loss, and sample captions."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from statistics import fmean
-
-from torch import Tensor
 
 from stages.events import Artifact, Log, Metrics
 from stages.images.sheet import COLUMNS, contact_sheet
@@ -29,8 +28,8 @@ class Review:
 
     log: Log
     validation: Dataset | None
-    features: Tensor | None
-    """A frozen tower's, for the validation set."""
+    loader_kind: Callable[..., Loader]
+    """For the validation set."""
     shown: Dataset
     choices: Choices
     checkpoints: Checkpoints
@@ -58,7 +57,7 @@ class Review:
         """On the same batches every time, without augmentation."""
         model, team = trainer.model, trainer.team
         batch_size = min(self.choices.batch_size, max(len(validation), 2 * team.size))
-        loader = Loader(
+        loader = self.loader_kind(
             [(validation, 1)],
             batch_size=batch_size,
             image_size=model.config.image_size,
@@ -66,7 +65,6 @@ class Review:
             rank=team.rank,
             workers=team.size,
             micro_batch_size=self.choices.micro_batch_size,
-            features=self.features,
         )
         steps = max(1, min(VALIDATION_SAMPLES, len(validation)) // batch_size)
         gather = partial(team.gather, places=loader.places, batch_size=batch_size)

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, mo
 
 from cluster.listing import File
 from cluster.worker import Deferred
-from stages.errors import suggest
+from stages.errors import SettingsError, suggest
 from stages.model_source import ModelName, model_source_files, place_of
 from stages.models import METHODS
 from stages.output import Output
@@ -43,7 +43,8 @@ class Pretrain(Stage):
     alternatives = frozenset({"max_steps", "epochs", "minutes"})
 
     method: str
-    """`coca`, or `clip` to fine-tune a Hugging Face CLIP or SigLIP model named in `init`."""
+    """`coca`; `clip` to fine-tune a Hugging Face CLIP or SigLIP model named in `init`; or `udoc`
+    for the pages of an `ocr` step."""
     from_: Shares = Field(alias="from")
     """A step, a list of steps with equal shares of every batch, or each step with its share."""
     size: str | None = None
@@ -57,6 +58,8 @@ class Pretrain(Stage):
     """Keep that backbone as it is. By default it is frozen, or with `init`, as it last was."""
     tower_lr: float | None = Field(None, gt=0)
     """Its peak learning rate, by default 2e-5. Setting this unfreezes it."""
+    sentence_encoder: str | None = Field(None, pattern=r"^hf:.")
+    """For `udoc`: a frozen text model. By default `hf:sentence-transformers/all-MiniLM-L6-v2`."""
     validation: Reference | None = None
     """A dataset whose loss is measured after each tenth of the budget."""
     keep: Literal["best", "last"] = "best"
@@ -74,7 +77,7 @@ class Pretrain(Stage):
     workers: int | None = Field(None, ge=1)
     """Training processes. By default one for each GPU, or one that uses all the cores."""
     optimizer: Literal["muon", "adamw"] | None = None
-    """Muon trains the hidden matrices, and AdamW the rest. By default `muon` for `coca`."""
+    """Muon trains the hidden matrices, and AdamW the rest. By default the size's own."""
     lr: float | None = Field(None, gt=0)
     """The peak learning rate. By default the size's own, or 0.3 of it with `init`."""
     warmup: float = Field(0.05, ge=0)
@@ -139,8 +142,14 @@ class Pretrain(Stage):
             raise ValueError(f"write image_tower as hf:{self.image_tower} or timm:NAME")
         if self.freeze_tower and self.tower_lr:
             raise ValueError("a frozen tower has no tower_lr; leave one of them out")
-        if self.init and (self.size or self.image_tower):
-            raise ValueError("init decides the architecture; leave out size and image_tower")
+        if self.init and (self.size or self.image_tower or self.sentence_encoder):
+            raise ValueError(
+                "init decides the architecture; leave out size and any tower or encoder"
+            )
+        for_images = ("image_tower", "flip", "gpu_decode")
+        for name in for_images if METHODS[self.method].reads_pages else ("sentence_encoder",):
+            if getattr(self, name):
+                raise ValueError(f"{self.method} has no use for {name}; leave it out")
         if METHODS[self.method].needs_init and not self.init:
             raise ValueError(f"{self.method} starts from a pretrained model; name one with init")
         if self.init and self.init.startswith("hf:") and not METHODS[self.method].needs_init:
@@ -151,6 +160,11 @@ class Pretrain(Stage):
 
     def source_files(self) -> dict[str, list[File]]:
         return model_source_files("init", self.init)
+
+    def check_input(self, setting: str, reference: Reference, earlier: Stage) -> None:
+        super().check_input(setting, reference, earlier)
+        if METHODS[self.method].reads_pages and earlier.gives_pages is False:
+            raise SettingsError(f"{reference.step} has no pages; name an ocr step.", setting)
 
     def run(self, context: Context) -> Output:
         names = [*self.from_, *filter(None, [self.validation])]

@@ -22,6 +22,8 @@ class Row(NamedTuple):
     columns: str = ""
     """The user's own columns, as a JSON object."""
     split: str = ""
+    page: int = 0
+    """Of a document, counted from 1."""
     content: str = ""
     """Identifies the version of the source that the image was made from."""
 
@@ -31,7 +33,7 @@ class Row(NamedTuple):
     detail: str = ""
     passing: bool = False
     policy: str = ""
-    """Of a failed download: a digest of the fetch settings. Other settings may fare better."""
+    """Of a failure: a digest of the limits that it met. Other limits may fare better."""
     sha256: str = ""
     original_sha256: str = ""
     width: int = 0
@@ -39,6 +41,8 @@ class Row(NamedTuple):
     original_width: int = 0
     original_height: int = 0
     format: str = ""
+    layout: str = ""
+    """A page's words, lines and regions, as the JSON that `pages.py` describes."""
     tar: str = ""
     offset: int = 0
     size: int = 0

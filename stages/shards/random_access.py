@@ -9,7 +9,7 @@ from cluster.storage import Span
 from stages.shards.dataset import Dataset
 
 COLUMNS = ("text", "captions", "tar", "offset", "size")
-CACHED_ROWS = 2_500_000
+CACHED_BYTES = 512 << 20
 
 
 class RandomAccess:
@@ -17,7 +17,7 @@ class RandomAccess:
         self.dataset = dataset
         self._starts = [0, *accumulate(dataset.subset.counts)]
         self._parts: dict[int, dict[str, pa.Array]] = {}
-        self._cached_rows = 0
+        self._cached_bytes = 0
 
     def captions(self, row: int) -> list[str]:
         part, place = self._find(row)
@@ -36,7 +36,11 @@ class RandomAccess:
 
     def _load(self, number: int) -> dict[str, pa.Array]:
         table = self.dataset.part(number, COLUMNS)
-        self._cached_rows += len(table)
-        while self._cached_rows > CACHED_ROWS and self._parts:
-            self._cached_rows -= len(self._parts.pop(next(iter(self._parts)))["text"])
-        return {name: table[name].combine_chunks() for name in COLUMNS}
+        self._cached_bytes += _size(part := {n: table[n].combine_chunks() for n in COLUMNS})
+        while self._cached_bytes > CACHED_BYTES and self._parts:
+            self._cached_bytes -= _size(self._parts.pop(next(iter(self._parts))))
+        return part
+
+
+def _size(part: dict[str, pa.Array]) -> int:
+    return sum(column.nbytes for column in part.values())

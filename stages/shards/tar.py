@@ -32,7 +32,10 @@ class TarWriter:
     def add_sample(self, row: Row, image: bytes) -> int:
         """Returns the offset of the image."""
         offset = self.add(f"{row.key}.{row.format}", image)
-        self.add(f"{row.key}.json", json.dumps(describe(row), ensure_ascii=False).encode())
+        described = json.dumps(describe(row), ensure_ascii=False)
+        if row.layout:  # Spliced in, since parsing it would cost as much as making it did.
+            described = f"{described[:-1]}, {row.layout[1:]}"
+        self.add(f"{row.key}.json", described.encode())
         self.add(f"{row.key}.txt", row.text.encode())
         return offset
 
@@ -41,10 +44,11 @@ class TarWriter:
 
 
 def describe(row: Row) -> dict[str, Any]:
-    """A sample's JSON member."""
+    """A sample's JSON member, less a page's layout."""
     fields = {
         "key": row.key,
         "source": row.source,
+        "page": row.page,
         "captions": row.captions,
         "original_captions": row.original_captions,
         "labels": row.labels,

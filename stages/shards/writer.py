@@ -19,7 +19,9 @@ from stages.stage import Context
 ROWS_PER_PART = 10_000
 EXAMPLES_PER_REASON = 50
 # What a later step can see of a sample. Where its bytes lie is left out.
-_visible = attrgetter("key", "source", "text", "captions", "labels", "classes", "columns", "sha256")
+_visible = attrgetter(
+    "key", "source", "text", "captions", "labels", "classes", "columns", "sha256", "layout"
+)
 
 
 class _Tally:
@@ -45,7 +47,8 @@ class _Rejections:
         self.counts[row.reason] += 1
         self.passing += row.passing
         if self.counts[row.reason] <= EXAMPLES_PER_REASON:
-            self.examples[row.reason].append({"source": row.source[:200], "detail": row.detail})
+            source = row.source[:200] + (f", page {row.page}" if row.page else "")
+            self.examples[row.reason].append({"source": source, "detail": row.detail})
 
     def main_reasons(self) -> str:
         lines = []
@@ -61,13 +64,14 @@ def write_dataset(
     tars: Mapping[str, Stored],
     splits: Iterable[str],
     max_rejected: float,
+    rows_per_part: int = ROWS_PER_PART,
 ) -> Output:
     """Writes rows that are in key order. Fails past the rejection budget, or with nothing kept."""
     whole, by_split = _Tally(), {name: _Tally() for name in splits}
     rejections = _Rejections()
     parts: list[Stored] = []
     used: set[str] = set()
-    for part in batched(rows, ROWS_PER_PART):
+    for part in batched(rows, rows_per_part):
         name = f"index-{len(parts):05}.parquet"
         parts.append(context.write(name, to_parquet(to_table(part))))
         kept = [(to_json(_visible(row)), row.split) for row in part if not row.reason]

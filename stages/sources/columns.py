@@ -7,9 +7,10 @@ from itertools import takewhile
 from typing import Any, Self
 
 from cluster.listing import File
+from cluster.storage import is_web_address
 from stages.errors import SettingsError
 from stages.sources.entry import Wanted
-from stages.sources.files import IMAGE_SUFFIXES, is_web_address, suffix
+from stages.sources.files import IMAGE_SUFFIXES, suffix
 from stages.sources.tables import Table, TableRow, open_table, plain_name
 
 IMAGE_NAMES = ("imageurl", "imgurl", "imagepath", "image", "img", "filepath", "filename", "path")

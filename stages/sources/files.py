@@ -27,10 +27,6 @@ def stem(name: str) -> str:
     return posixpath.splitext(name.removesuffix(".gz"))[0]
 
 
-def is_web_address(text: str) -> bool:
-    return text[:8].lower().startswith(("http://", "https://"))
-
-
 def is_compressed(file: File) -> bool:
     return file.name.lower().endswith((".gz", ".tgz"))
 

@@ -54,7 +54,7 @@ class Folder(Source):
             ]
             data = read_all([Span(file.url) for files in own for file in files])
             for image, files in zip(batch, own, strict=True):
-                labels = _class_of(image.name) if self.wanted.text == "label" else []
+                labels = class_of(image.name) if self.wanted.text == "label" else []
                 entry = Entry(image.name, labels).at(image)
                 found = {suffix(file.name): next(data) for file in files}
                 yield with_sidecars(entry, found, self.wanted) if found else entry
@@ -66,7 +66,7 @@ class Folder(Source):
                     yield Entry(file.name, reason="missing_file", detail="no image has its name")
 
 
-def _class_of(name: str) -> list[str]:
+def class_of(name: str) -> list[str]:
     folders = [part for part in posixpath.dirname(name).split("/") if part not in ("", "images")]
     return [" > ".join(folders)] if folders else []
 

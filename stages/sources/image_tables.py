@@ -7,10 +7,10 @@ from contextlib import suppress
 from typing import Any
 
 from cluster.listing import File, look_up
-from cluster.storage import is_local
+from cluster.storage import is_local, is_web_address
 from stages.sources.columns import ImageTable
 from stages.sources.entry import Entry, as_columns, as_texts
-from stages.sources.files import IMAGE_SUFFIXES, is_text, is_web_address, suffix
+from stages.sources.files import IMAGE_SUFFIXES, is_text, suffix
 from stages.sources.source import Source
 from stages.stage import Context
 

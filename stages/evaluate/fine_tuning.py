@@ -1,0 +1,106 @@
+"""Fine-tunes a copy of a document model on labelled pages, and lets it answer for others."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from cluster.errors import Failure
+from stages.batching import batched
+from stages.evaluate.trial import Trial
+from stages.events import Event, Metrics, Progress
+from stages.models.method import Samples
+from stages.models.packing import to_device
+from stages.models.precision import autocast, compute_dtype
+from stages.models.udoc.classifier import Classifier
+from stages.models.udoc.method import Udoc
+from stages.models.udoc.regions import REGION, START, collate, stretches
+from stages.pretrain.choices import cache_bytes
+from stages.pretrain.feeding import feed
+from stages.pretrain.loader import Choice
+from stages.pretrain.loop import Loop, Position, Schedule
+from stages.pretrain.optimizers import build_optimizers
+from stages.pretrain.pages import PageLoader, RegionTable
+from stages.pretrain.team import Team
+from stages.pretrain.trainer import Trainer
+from stages.shards.dataset import Dataset
+
+BATCH_SIZE, WARMUP, LR_SHARE = 8, 0.05, 1.0
+MOST_REGIONS_AT_ONCE = 256
+
+Targets = Sequence[tuple[Sequence[int], int]]
+"""For each training page: its regions' classes, and its own."""
+Answer = tuple[Tensor, Tensor]
+"""For one page: its regions' logits, and its own."""
+
+
+def scored_after_fine_tuning(
+    trial: Trial,
+    task: str,
+    targets: Targets,
+    classes: int,
+    score: Callable[[list[Answer], bool], dict[str, float]],
+) -> dict[str, float]:
+    """`score` is told whether the answers are the pretrained model's."""
+    model, team = trial.model, Team(trial.device)
+    if not isinstance(model, Udoc):
+        raise Failure(f"{task} needs a document model; pretrain one with method: udoc.")
+
+    def loader_of(dataset: Dataset, **options: object) -> PageLoader:
+        tables = [RegionTable(dataset, model.sentences, team, trial.log)]
+        size = {"batch_size": min(BATCH_SIZE, len(dataset)), "image_size": model.config.image_size}
+        cache = {"cache_bytes": cache_bytes(team), "seed": trial.settings.seed}
+        return PageLoader([(dataset, 1)], tables=tables, **size, **cache, **options)  # type: ignore[arg-type]
+
+    training, held_out = loader_of(trial.training, targets=targets), loader_of(trial.dataset)
+    metrics: dict[str, float] = {}
+    for pretrained in (True, False)[: 1 + trial.settings.without_pretraining]:
+        torch.manual_seed(trial.settings.seed)
+        suffix = "" if pretrained else "_without_pretraining"
+        classifier = Classifier(model, classes, pretrained).to(trial.device)
+        _fine_tune(trial, model, classifier, training, f"{task}/loss{suffix}")
+        scores = score(list(_answers(classifier.eval(), held_out, trial.device)), pretrained)
+        metrics |= {name + suffix: value for name, value in scores.items()}
+    return metrics
+
+
+@torch.enable_grad()
+def _fine_tune(
+    trial: Trial, model: Udoc, classifier: Classifier, loader: PageLoader, curve: str
+) -> None:
+    def log(event: Event) -> None:
+        if isinstance(event, Metrics):
+            trial.log(Metrics({curve: event.values["loss"]}, event.step))
+        elif isinstance(event, Progress):
+            trial.log(event._replace(summary=f"fine-tuning: {event.summary}"))
+
+    settings, recipe, dtype = trial.settings, model.recipe, compute_dtype("auto", trial.device)
+    optimizers = build_optimizers(classifier, recipe.optimizer, recipe.weight_decay, dtype)
+    trainer = Trainer(
+        classifier, optimizers, classifier.loss_weights, Team(trial.device), lambda x: x, dtype
+    )
+    steps = math.ceil(settings.epochs * loader.rows[0] / loader.batch_size)
+    lr = settings.lr or LR_SHARE * recipe.lr[recipe.optimizer]
+    loop = Loop(trainer, Schedule(lr, WARMUP, steps), loader.batch_size, log, lambda position: None)
+    cpus = torch.get_num_threads()
+    loop.run(feed(loader, classifier.collator(), 0, trial.device, cpus), Position())
+
+
+def _answers(classifier: Classifier, loader: PageLoader, device: torch.device) -> Iterator[Answer]:
+    for rows in batched(range(loader.rows[0]), BATCH_SIZE):
+        samples, count = [(0, row) for row in rows], len(rows)
+        pixels, readable = loader.pixels(Choice(samples, [], [[0, 0]] * count, [False] * count, []))
+        if not readable.all():
+            raise Failure("A stored page is damaged.")
+        for page, regions in zip(pixels, loader.regions(samples), strict=True):
+            parts = stretches(regions, MOST_REGIONS_AT_ONCE)
+            ones = torch.ones(len(parts), dtype=torch.long)
+            whole = Samples(page.expand(len(parts), -1, -1, -1), [], ones.bool(), [], ones, parts)
+            batch = to_device(collate(MOST_REGIONS_AT_ONCE, whole), device)
+            with autocast(device, compute_dtype("auto", device)):
+                logits = classifier.logits(batch)
+            yield (
+                logits[batch.kinds_T == REGION].cpu(),
+                logits[batch.kinds_T == START].mean(0).cpu(),
+            )

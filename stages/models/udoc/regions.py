@@ -1,0 +1,91 @@
+"""A page's regions as numbers, and batches of them."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stages.models.method import Regions, Samples
+from stages.models.packing import Packing
+from stages.shards.pages import Layout, Part
+
+FILLER, START, REGION, END = range(4)
+BOX, SURFACE = 4, 16
+NO_TARGET = -1
+
+
+def measured(layout: Layout, size: tuple[int, int]) -> np.ndarray:
+    """Each region's box, as shares of the page, then what a sentence vector hides of its text."""
+    heights = [word["box"][3] - word["box"][1] for word in layout["words"]]
+    usual = statistics.median(heights or [1])
+    rows = [
+        [
+            *np.divide(region["box"], size * 2),
+            *_surface(region, statistics.median(heights[slice(*region["words"])]) / usual),
+        ]
+        for region in layout["regions"]
+    ]
+    return np.reshape(rows, (-1, BOX + SURFACE))
+
+
+def _surface(region: Part, print_size: float) -> list[float]:
+    text, words = region["text"], region["text"].split()
+
+    def share(items: Sequence[str], test: str) -> float:
+        return sum(getattr(item, test)() for item in items) / max(1, len(items))
+
+    flags = [text.endswith(mark) for mark in ":.?)"]
+    flags += [":" in text, not text, text[:1].isupper(), text[:1].isdigit(), text[:1] == "("]
+    shares = [share(text, test) for test in ("isupper", "islower", "isdigit")]
+    shares.append(share(words, "istitle"))
+    sizes = [math.log1p(len(text)) - 2.5, math.log1p(len(words)) - 1, 3 * math.log(print_size)]
+    return [2 * value - 1 for value in (*flags, *shares)] + sizes
+
+
+class Batch(NamedTuple):
+    """Each page's tokens are a start mark, its regions and an end mark. Marks span the page."""
+
+    pixels: Tensor
+    packing: Packing
+    kinds_T: Tensor
+    boxes_T4: Tensor
+    texts_TD: Tensor
+    targets_T: Tensor
+    valid: Tensor
+    seeds: Tensor
+
+
+def collate(most_regions: int, samples: Samples) -> Batch:
+    """Of a longer page, a stretch in reading order that the sample's seed chooses."""
+    values, kinds, targets = [], [], []
+    for regions, seed in zip(samples.regions, samples.seeds.tolist(), strict=True):
+        count = min(most_regions, len(regions.values))
+        own = slice(start := seed % (len(regions.values) - count + 1), start + count)
+        mark = np.zeros((1, regions.values.shape[1]), np.float32)
+        mark[0, 2:BOX] = 1
+        values += [mark, regions.values[own], mark]
+        kinds.append([START, *[REGION] * count, END])
+        targets += [regions.page_target, *(regions.targets[own] or [NO_TARGET] * count), NO_TARGET]
+    packing = Packing.of(np.array(list(map(len, kinds))))
+    table = np.concatenate(values, dtype=np.float32)
+    filled = torch.from_numpy(np.pad(table, [(0, len(packing.slots_T) - len(table)), (0, 0)]))
+    return Batch(
+        samples.pixels,
+        packing,
+        packing.fill(np.concatenate(kinds)),
+        filled[:, :BOX],
+        filled[:, BOX:],
+        packing.fill(np.array(targets) - NO_TARGET) + NO_TARGET,
+        samples.valid,
+        samples.seeds,
+    )
+
+
+def stretches(regions: Regions, most_regions: int) -> list[Regions]:
+    """A page in even parts, none longer than the model can take."""
+    parts = max(1, math.ceil(len(regions.values) / most_regions))
+    return [Regions(values) for values in np.array_split(regions.values, parts)]

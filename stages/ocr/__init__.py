@@ -1,0 +1,1 @@
+"""Documents to pages with words, lines and regions in reading order."""
