@@ -1,5 +1,7 @@
 """The `shardmill` command. It exits with 0 if done, 1 if work failed, 2 if the request is wrong."""
 
+import atexit
+import gc
 import json
 import signal
 import sys
@@ -19,6 +21,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     collect_garbage_less_often()
+    atexit.register(gc.freeze)  # Or the last collections visit all of MLflow and Ray.
     try:
         return app(arguments, exit_on_error=False, print_error=False) or 0
     except (SettingsError, CycloptsError) as error:

@@ -88,13 +88,15 @@ class Turns(Generic[Job]):
                 self._abandon(host.waiting.popleft(), cause)
 
     async def keep_reporting(self) -> None:
-        holding = False
+        holding, started = False, time.monotonic()
         while True:
             if self._hosts or holding:
                 holding = await self._report()
             reported = time.monotonic()
+            # Often at first, when the other workers arrive and wait for their shares.
+            pause = min(USUAL_SECONDS, (reported - started) / 4)
             await asyncio.sleep(EAGER_SECONDS)
-            while not self._is_starved() and time.monotonic() - reported < USUAL_SECONDS:
+            while not self._is_starved() and time.monotonic() - reported < pause:
                 await asyncio.sleep(EAGER_SECONDS)
 
     @property
