@@ -14,6 +14,9 @@ from stages.pretrain.team import Team
 LARGE_MODEL_PARAMETERS = 600_000_000
 # Compiling takes about a minute, and speeds up only steps that keep a GPU busy.
 COMPILED_PARAMETERS, COMPILED_STEPS, COMPILED_SECONDS = 50_000_000, 2000, 300
+# Each kind of block is compiled for fixed and for varying shapes, and when accumulating, with and
+# without gradients. Past torch's own limit of 8, the rest would stay uncompiled.
+MOST_COMPILATIONS = 32
 
 
 def lay_out(
@@ -33,6 +36,8 @@ def lay_out(
         compiled = on_gpu and long and parameters >= COMPILED_PARAMETERS
     if on_gpu:
         torch.backends.cudnn.benchmark = True
+    if compiled:
+        torch._dynamo.config.recompile_limit = MOST_COMPILATIONS
     for block in repeated_blocks(model):
         if large if recompute is None else recompute:
             block.forward = partial(checkpoint, block.forward, use_reentrant=False)

@@ -79,7 +79,8 @@ class Trainer:
         if self._sharded:
             self._replica.unshard()
         try:
-            with torch.no_grad():
+            # Evaluations are too short to repay compiling the blocks again for their shapes.
+            with torch.no_grad(), torch.compiler.set_stance("force_eager"):
                 yield
         finally:
             if self._sharded:
