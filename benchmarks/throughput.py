@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -20,7 +20,7 @@ from cluster.session import Cluster
 from cluster.storage import Storage
 from stages.images.convert import convert
 from stages.images.settings import PixelSettings
-from stages.models.coca import Coca
+from stages.models.coca import Coca, CocaConfig
 from stages.models.precision import compute_dtype
 from stages.models.tokenizer import Tokenizer
 from stages.pretrain.building import captions_of
@@ -38,7 +38,7 @@ from stages.shards.pool import Pool
 from stages.shards.writer import write_dataset
 from stages.stage import Context
 
-B32 = Coca.sizes["b32"].config
+B32, B32_RECIPE = Coca.sizes["b32"]
 PEERS_B32 = replace(B32, vocabulary=49_408, queries=256, context=76)
 PEERS_SMALL = replace(
     PEERS_B32, image_size=64, patch=8, image_width=192, image_layers=6, image_hidden=768,
@@ -58,6 +58,40 @@ SMALL = {
     "multimodal_cfg": SMALL_TEXT | {"attn_pooler_heads": 3},
 }
 TUNED = "--fused-caption-loss --opt-kwargs fused=True --length-bucketing"
+GPU_BATCH, GPU_WARM_UP, GPU_STEPS = 512, 75, 90
+GPU_TUNED = f"--batch-size {GPU_BATCH} {TUNED} --bucket-chunk {GPU_BATCH}"
+PEERS_ON_GPU: dict[str, dict[str, Any]] = {
+    # Its padded captions do not fit in 80 GB at the full batch.
+    "stock": {"model": "coca_ViT-B-32", "flags": f"--batch-size {GPU_BATCH // 2}"},
+    "tuned": {
+        "model": "coca2_ViT-B-32",
+        "flags": f"{GPU_TUNED} --text-pad-multiple 4",
+        "vocabulary": 49_408,
+    },
+    "tuned_compiled": {
+        "model": "coca2_ViT-B-32",
+        "flags": f"{GPU_TUNED} --text-pad-multiple 8 --torchcompile",
+        "vocabulary": 49_408,
+    },
+}
+
+
+class Variant(NamedTuple):
+    """By default the peer's shape, batch and optimiser, and otherwise the stage's own settings."""
+
+    config: CocaConfig = PEERS_B32
+    batch_size: int = GPU_BATCH
+    optimizer: str = "adamw"
+    compiled: bool | None = None
+    gpu_decode: bool = False
+
+
+OURS_ON_GPU = {
+    "eager": Variant(compiled=False),
+    "compiled": Variant(),
+    "gpu_decode": Variant(gpu_decode=True),
+    "b32_compiled": Variant(B32, B32_RECIPE.batch_size, B32_RECIPE.optimizer),
+}
 
 
 def dataset_of(root: Path, pairs: Iterable[tuple[str, bytes]]) -> Dataset:
@@ -105,21 +139,15 @@ def trainer_for(
     dataset: Dataset,
     config: Any,
     device: torch.device,
-    precision: str = "auto",
-    compiled: bool = False,
+    optimizer: str = "adamw",
+    compiled: bool | None = None,
 ) -> Trainer:
+    """Laid out as for a long run. The optimiser is the peer's unless another is named."""
     model = Coca(config, Tokenizer.train(captions_of(dataset), config.vocabulary))
-    team, dtype = Team(device), compute_dtype(precision, device)
-    lay_out(model, team, Schedule(1e-4, 0), compiled=compiled)
-    # AdamW, as the peer's is.
-    return Trainer(
-        model,
-        build_optimizers(model, "adamw", 0.1, dtype),
-        Coca.loss_weights,
-        team,
-        lambda x: x,
-        dtype,
-    )
+    team, dtype = Team(device), compute_dtype("auto", device)
+    lay_out(model, team, Schedule(1e-4, 0, steps=100_000), compiled=compiled)
+    optimizers = build_optimizers(model, optimizer, 0.1, dtype)
+    return Trainer(model, optimizers, Coca.loss_weights, team, lambda x: x, dtype)
 
 
 def show(label: str, ours: float, **peers: float) -> None:
@@ -194,35 +222,22 @@ def cpu_steps(dataset: Dataset, peer: Callable[..., float]) -> None:
 
 def gpu_steps(dataset: Dataset, peer: Callable[..., float], variants: list[str]) -> None:
     """ViT-B/32, from JPEG shards on disk to the optimiser's step."""
-    device, cpus, batch_size = torch.device("cuda", 0), os.cpu_count() or 1, 512
-    flags = f"--device cuda --batch-size {batch_size} --workers {cpus - 1} --dataset-resampled"
-    tuned = f"{flags} {TUNED} --bucket-chunk {batch_size} --text-pad-multiple 16"
-    peers = {
-        # Its padded captions do not fit in 80 GB at the full batch.
-        "stock": {"model": "coca_ViT-B-32", "flags": f"{flags} --batch-size {batch_size // 2}"},
-        "tuned": {"model": "coca2_ViT-B-32", "flags": tuned, "vocabulary": 49_408},
-        "tuned_compiled": {
-            "model": "coca2_ViT-B-32",
-            "flags": f"{tuned} --torchcompile",
-            "vocabulary": 49_408,
-        },
-    }
-    theirs = {}
-    for name in filter(peers.__contains__, variants):
-        theirs[name] = peer(measure="all", warm_up=75, steps=90, **peers[name])
+    device, cpus, theirs = torch.device("cuda", 0), os.cpu_count() or 1, {}
+    for name in filter(PEERS_ON_GPU.__contains__, variants):
+        request = PEERS_ON_GPU[name]
+        flags = f"{request['flags']} --device cuda --workers {cpus - 1} --dataset-resampled"
+        theirs[name] = peer(
+            measure="all", warm_up=GPU_WARM_UP, steps=GPU_STEPS, **request | {"flags": flags}
+        )
         print(f"open_clip, {name}: {theirs[name]:,.1f} samples/s", flush=True)
-    ours = {
-        "eager": (PEERS_B32, False, False),
-        "compiled": (PEERS_B32, True, False),
-        "gpu_decode": (PEERS_B32, False, True),
-        "b32_compiled": (B32, True, False),
-    }
-    for name in filter(ours.__contains__, variants):
-        config, compiled, gpu_decode = ours[name]
-        trainer = trainer_for(dataset, config, device, compiled=compiled)
+    for name in filter(OURS_ON_GPU.__contains__, variants):
+        config, batch_size, optimizer, compiled, gpu_decode = OURS_ON_GPU[name]
+        torch.compiler.reset()  # Or the last variant's shapes would count as varying.
+        trainer = trainer_for(dataset, config, device, optimizer, compiled)
         loader = Loader([(dataset, 1)], batch_size=batch_size, image_size=224)
         batches = feed(loader, trainer.model.collator(), 0, device, cpus, gpu_decode)
-        show(name, rate(partial(trainer.step, lr=1e-4), batches, batch_size, 75, 90), **theirs)
+        step = partial(trainer.step, lr=1e-4)
+        show(name, rate(step, batches, batch_size, GPU_WARM_UP, GPU_STEPS), **theirs)
 
 
 def main() -> None:
@@ -230,15 +245,7 @@ def main() -> None:
     parser.add_argument(
         "--peer", help="the Python of an environment with open_clip_torch[training]"
     )
-    variants = [
-        "stock",
-        "tuned",
-        "tuned_compiled",
-        "eager",
-        "compiled",
-        "gpu_decode",
-        "b32_compiled",
-    ]
+    variants = [*PEERS_ON_GPU, *OURS_ON_GPU]
     parser.add_argument("--gpu-variants", nargs="+", default=variants, choices=variants)
     options = parser.parse_args()
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
