@@ -29,7 +29,13 @@ steps:
   held_out: {stage: labels, source: labelled/test}
   model:    {stage: pretrain, method: coca, from: [web, labelled], max_steps: 300, batch_size: 128}
   scores:   {stage: evaluate, model: model, from: held_out, tasks: [zero_shot]}
+  papers:   {stage: ocr, source: papers}
 """
+TITLE = "How the digits were collected"
+COLUMNS = (
+    "Each writer filled in a form, and\nevery digit on it was then shrunk\nto a grid of eight by eight.",
+    "Some forms were scanned askew or\nupside down. This page is stored\nupright, and read by columns.",
+)
 
 
 def demo(folder: str | os.PathLike[str] = DEFAULT_FOLDER, *, quiet: bool = False) -> RunResult:
@@ -44,6 +50,7 @@ def demo(folder: str | os.PathLike[str] = DEFAULT_FOLDER, *, quiet: bool = False
         file.write(PIPELINE)
     with _serving(home / "site") as site:
         _write_data(home, site)
+        _write_papers(home / "papers")
         return run(home / FILE_NAME, quiet=quiet)
 
 
@@ -71,6 +78,23 @@ def _write_data(home: Path, site: str) -> None:
     for number, shown in enumerate(batched(pairs, IMAGES_PER_PAGE), 1):
         tags = "".join(f'<img src="{url}" alt="{alt}">\n' for url, alt in shown)
         (home / f"pages/{number}.html").write_text(f"<!doctype html><title>Digits</title>\n{tags}")
+
+
+def _write_papers(folder: Path) -> None:
+    """One page, scanned three ways."""
+    from PIL import Image, ImageDraw
+
+    page = Image.new("L", (1100, 700), 255)
+    draw = ImageDraw.Draw(page)
+    draw.text((550, 100), TITLE, 0, anchor="mm", font_size=44)
+    for left, column in zip((90, 590), COLUMNS, strict=True):
+        draw.text((left, 190), column, 0, spacing=10, font_size=26)
+    folder.mkdir(exist_ok=True)
+    askew, turned = (
+        page.rotate(angle, Image.Resampling.BICUBIC, fillcolor=255) for angle in (3, 180)
+    )
+    page.save(folder / "level.png")
+    askew.save(folder / "askew.tiff", save_all=True, append_images=[turned])
 
 
 class _SilentHandler(SimpleHTTPRequestHandler):

@@ -3,11 +3,14 @@
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import torch
 
 from stages.models.coca import Coca
-from stages.models.method import Samples
+from stages.models.method import Regions, Samples
 from stages.models.tokenizer import Tokenizer
+from stages.models.udoc.method import Udoc
+from stages.models.udoc.regions import SURFACE, collate
 from stages.pretrain.optimizers import build_optimizers
 from stages.pretrain.shares import group_sizes, micro_batches
 from stages.pretrain.team import Team
@@ -55,3 +58,41 @@ def trainer_and_batches(
     return Trainer(
         model, build_optimizers(model, "muon", 0.1, dtype), weights, team, gather, dtype
     ), batches
+
+
+BERT = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+}
+BERT |= {"model_type": "bert", "vocab_size": 300}
+TOKENIZER = Tokenizer.train(TEXTS * 2, 300)
+
+
+def small_udoc(size="tiny", **changes):
+    torch.manual_seed(0)
+    config = replace(Udoc.sizes[size].config, sentence_encoder={"config": BERT}, image_size=64)
+    return Udoc(replace(config, **changes), TOKENIZER)
+
+
+def pages(*counts, first=0):
+    """Each page depends on its number alone."""
+    pixels, regions = [], []
+    for number, count in enumerate(counts, first):
+        rng = np.random.default_rng(number)
+        corners = rng.uniform(0, 0.7, (count, 2))
+        boxes = np.hstack([corners, corners + rng.uniform(0.05, 0.3, (count, 2))])
+        regions.append(Regions(np.hstack([boxes, rng.normal(size=(count, SURFACE + 16))])))
+        pixels.append(rng.integers(0, 256, (64, 64, 4), np.uint8))
+    valid, seeds = torch.ones(len(counts), dtype=torch.bool), torch.arange(len(counts)) + first
+    return collate(64, Samples(torch.tensor(np.array(pixels)), [], valid, [], seeds, regions))
+
+
+def udoc_gradients(parts, team=CPU, dtype=torch.float32):
+    model = small_udoc().to(team.device)
+    trainer = Trainer(model, [], Udoc.loss_weights, team, lambda x: x, dtype)
+    figures = trainer.find_gradients(parts)
+    return torch.cat(
+        [w.grad.flatten().cpu() for w in model.parameters() if w.requires_grad]
+    ), figures

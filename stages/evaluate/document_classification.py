@@ -21,7 +21,7 @@ def document_classification(trial: Trial) -> dict[str, float]:
     numbers = {name: number for number, name in enumerate(names)}
 
     def score(answers: list[Answer], pretrained: bool) -> dict[str, float]:
-        guesses = (names[int(logits.argmax())] for _, logits in answers)
+        guesses = (names[int(page[0].argmax())] for page in answers)
         judged = [pair for pair in zip(trial.rows, guesses, strict=True) if pair[0].classes]
         pairs = Counter((row.classes[0], guess) for row, guess in judged)
         wrong = [(row, guess) for row, guess in judged if guess != row.classes[0]]

@@ -26,7 +26,7 @@ def entity_labelling(trial: Trial) -> dict[str, float]:
     targets = [([numbers.get(label, NO_TARGET) for label in page], NO_TARGET) for page in taught]
 
     def score(answers: list[Answer], pretrained: bool) -> dict[str, float]:
-        guessed = [[names[best] for best in logits.argmax(1).tolist()] for logits, _ in answers]
+        guessed = [[names[best] for best in page[1:].argmax(1).tolist()] for page in answers]
         pages = zip(truth, guessed, strict=True)
         pairs = Counter(pair for page in pages for pair in zip(*page, strict=True) if pair[0])
         if pretrained:

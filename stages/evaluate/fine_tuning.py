@@ -10,7 +10,7 @@ from cluster.errors import Failure
 from stages.batching import batched
 from stages.evaluate.trial import Trial
 from stages.events import Event, Metrics, Progress
-from stages.models.method import Samples
+from stages.models.method import Recipe, Samples
 from stages.models.packing import to_device
 from stages.models.precision import autocast, compute_dtype
 from stages.models.udoc.classifier import Classifier
@@ -26,13 +26,14 @@ from stages.pretrain.team import Team
 from stages.pretrain.trainer import Trainer
 from stages.shards.dataset import Dataset
 
-BATCH_SIZE, WARMUP, LR_SHARE = 8, 0.05, 1.0
+BATCH_SIZE, WARMUP = 8, 0.05
+USUAL_EPOCHS, FEWEST_USUAL_STEPS = 15, 200
 MOST_REGIONS_AT_ONCE = 256
 
 Targets = Sequence[tuple[Sequence[int], int]]
 """For each training page: its regions' classes, and its own."""
-Answer = tuple[Tensor, Tensor]
-"""For one page: its regions' logits, and its own."""
+Answer = Tensor
+"""For one page: a row of log probabilities for itself, and then one for each region."""
 
 
 def scored_after_fine_tuning(
@@ -47,44 +48,60 @@ def scored_after_fine_tuning(
     if not isinstance(model, Udoc):
         raise Failure(f"{task} needs a document model; pretrain one with method: udoc.")
 
-    def loader_of(dataset: Dataset, **options: object) -> PageLoader:
-        tables = [RegionTable(dataset, model.sentences, team, trial.log)]
-        size = {"batch_size": min(BATCH_SIZE, len(dataset)), "image_size": model.config.image_size}
-        cache = {"cache_bytes": cache_bytes(team), "seed": trial.settings.seed}
-        return PageLoader([(dataset, 1)], tables=tables, **size, **cache, **options)  # type: ignore[arg-type]
+    def loader_of(dataset: Dataset, targets: Targets = ()) -> PageLoader:
+        return PageLoader(
+            [(dataset, 1)],
+            tables=[RegionTable(dataset, model.sentences, team, trial.log)],
+            targets=targets,
+            batch_size=min(BATCH_SIZE, len(dataset)),
+            image_size=model.config.image_size,
+            seed=trial.settings.seed,
+            cache_bytes=cache_bytes(team),
+        )
 
-    training, held_out = loader_of(trial.training, targets=targets), loader_of(trial.dataset)
+    training, held_out = loader_of(trial.training, targets), loader_of(trial.dataset)
+
+    def answers_of_a_copy(number: int, pretrained: bool, curve: str) -> list[Answer]:
+        torch.manual_seed(trial.settings.seed + number)
+        classifier = Classifier(model, classes, pretrained).to(trial.device)
+        _fine_tune(trial, model.recipe, classifier, training, number, curve)
+        return list(_answers(classifier.eval(), held_out, trial.device))
+
     metrics: dict[str, float] = {}
     for pretrained in (True, False)[: 1 + trial.settings.without_pretraining]:
-        torch.manual_seed(trial.settings.seed)
         suffix = "" if pretrained else "_without_pretraining"
-        classifier = Classifier(model, classes, pretrained).to(trial.device)
-        _fine_tune(trial, model, classifier, training, f"{task}/loss{suffix}")
-        scores = score(list(_answers(classifier.eval(), held_out, trial.device)), pretrained)
-        metrics |= {name + suffix: value for name, value in scores.items()}
+        copies = [
+            answers_of_a_copy(number, pretrained, f"{task}/loss{suffix}")
+            for number in range(trial.settings.ensemble)
+        ]
+        answers = [torch.stack(own).mean(0) for own in zip(*copies, strict=True)]
+        metrics |= {name + suffix: x for name, x in score(answers, pretrained).items()}
     return metrics
 
 
 @torch.enable_grad()
 def _fine_tune(
-    trial: Trial, model: Udoc, classifier: Classifier, loader: PageLoader, curve: str
+    trial: Trial, recipe: Recipe, classifier: Classifier, loader: PageLoader, copy: int, curve: str
 ) -> None:
+    """Each copy goes on along the loader's order, and along the curve."""
+    settings, dtype = trial.settings, compute_dtype("auto", trial.device)
+    steps = math.ceil((settings.epochs or USUAL_EPOCHS) * loader.rows[0] / loader.batch_size)
+    steps = steps if settings.epochs else max(steps, FEWEST_USUAL_STEPS)
+
     def log(event: Event) -> None:
         if isinstance(event, Metrics):
-            trial.log(Metrics({curve: event.values["loss"]}, event.step))
+            trial.log(Metrics({curve: event.values["loss"]}, copy * steps + event.step))
         elif isinstance(event, Progress):
-            trial.log(event._replace(summary=f"fine-tuning: {event.summary}"))
+            trial.log(event._replace(summary=f"fine-tuning copy {copy + 1}: {event.summary}"))
 
-    settings, recipe, dtype = trial.settings, model.recipe, compute_dtype("auto", trial.device)
     optimizers = build_optimizers(classifier, recipe.optimizer, recipe.weight_decay, dtype)
     trainer = Trainer(
         classifier, optimizers, classifier.loss_weights, Team(trial.device), lambda x: x, dtype
     )
-    steps = math.ceil(settings.epochs * loader.rows[0] / loader.batch_size)
-    lr = settings.lr or LR_SHARE * recipe.lr[recipe.optimizer]
+    lr = settings.lr or recipe.lr[recipe.optimizer]
     loop = Loop(trainer, Schedule(lr, WARMUP, steps), loader.batch_size, log, lambda position: None)
     cpus = torch.get_num_threads()
-    loop.run(feed(loader, classifier.collator(), 0, trial.device, cpus), Position())
+    loop.run(feed(loader, classifier.collator(), copy * steps, trial.device, cpus), Position())
 
 
 def _answers(classifier: Classifier, loader: PageLoader, device: torch.device) -> Iterator[Answer]:
@@ -100,7 +117,5 @@ def _answers(classifier: Classifier, loader: PageLoader, device: torch.device) -
             batch = to_device(collate(MOST_REGIONS_AT_ONCE, whole), device)
             with autocast(device, compute_dtype("auto", device)):
                 logits = classifier.logits(batch)
-            yield (
-                logits[batch.kinds_T == REGION].cpu(),
-                logits[batch.kinds_T == START].mean(0).cpu(),
-            )
+            own = logits[batch.kinds_T == START].mean(0, keepdim=True)
+            yield torch.cat([own, logits[batch.kinds_T == REGION]]).log_softmax(1).cpu()

@@ -46,8 +46,10 @@ class Evaluate(Stage):
     """For `ocr_quality`: an `ocr` step of the same images, with `annotations`."""
     train: Reference | None = None
     """For `entity_labelling` and `document_classification`: the pages to fine-tune a copy on."""
-    epochs: float = Field(30, gt=0)
-    """Of fine-tuning."""
+    epochs: float | None = Field(None, gt=0)
+    """Of fine-tuning. By default 15, and at least 200 steps."""
+    ensemble: int = Field(1, ge=1, le=100)
+    """How many copies are fine-tuned. Their answers are averaged, which pays on few pages."""
     lr: float | None = Field(None, gt=0)
     """Of fine-tuning. By default that of the model's size."""
     seed: int = Field(0, ge=0, lt=2**63)

@@ -64,7 +64,9 @@ def paragraphs_of(lines: Sequence[Line]) -> list[Paragraph]:
     heights = (bottom - top).clip(1)
     height = np.maximum(heights, heights.T)
     gap = (top.T - bottom) / height
-    below = (gap > -0.5) & (gap < MOST_LEADING) & (right > left.T) & (left < right.T)
+    below = (
+        (top < top.T) & (gap > -0.5) & (gap < MOST_LEADING) & (right > left.T) & (left < right.T)
+    )
     gap = np.where(below, gap, np.inf)
     nearest = gap.min(1, keepdims=True, initial=np.inf)
     usual = np.median(nearest[nearest < np.inf]) if below.any() else 0
@@ -95,7 +97,10 @@ def _without_gaps(run: Run) -> Iterator[Run]:
     widest = WIDEST_SPACE * max(min(box[2] - box[0], box[3] - box[1]) for box in boxes)
     start = 0
     for index, (a, b) in enumerate(pairwise(boxes), 1):
-        if max(b[0] - a[2], a[0] - b[2], 2 * (b[1] - a[3]), 2 * (a[1] - b[3])) > widest:
+        # Only a line that stands on end has words above each other.
+        level = a[2] - a[0] > a[3] - a[1] or len(run[index - 1].text) < 3
+        gaps = [b[0] - a[2], a[0] - b[2], b[1] - a[3], a[1] - b[3]]
+        if max(gaps) > widest or (level and max(gaps[2:]) > widest / 8):
             yield run[start:index]
             start = index
     yield run[start:]

@@ -64,9 +64,6 @@ def detector() -> ov.Model:
 def recogniser() -> tuple[ov.Model, Alphabet]:
     """Gives a state for every eight columns of a line, from which the alphabet's layer reads."""
     graph = _read("rec")
-    (pool,) = _nodes(graph, "AvgPool")
-    rows = ops.reduce_mean(pool.input_value(0), np.array([2]), keep_dims=True)  # Of any height.
-    pool.output(0).replace(ops.avg_pool(rows, [1, 2], [0, 0], [0, 0], [1, 2], True).output(0))
     last = _nodes(graph, "MatMul")[-1]
     characters = graph.get_rt_info(["framework", "character"]).astype(str).split("\n")
     alphabet = Alphabet(["", *characters, " "], *_parameters(last))

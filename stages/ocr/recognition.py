@@ -13,10 +13,6 @@ from stages.ocr.geometry import SAME, Matrix
 from stages.ocr.networks import Alphabet, Floats, Grey
 from stages.shards.pages import Word
 
-# A line's height in pixels, and the height that its width is made for. The network was trained on
-# 48 and 48, but width matters more, and clear print needs neither.
-GLANCE, CLOSE_LOOK = (32, 42), (48, 44)
-HOPELESS, SURE_AT_A_GLANCE = 0.6, 0.97
 COMMON = re.compile("[\0-\u024f\u2010-\u20ac]?")
 SURE_LOGIT, STATES_PER_CHUNK = 16, 256
 SPACE_CHANCE = 0.2
@@ -45,15 +41,7 @@ class Recogniser:
 
     def read(self, grey: Grey, strips: Sequence[Strip], onto: Matrix = SAME) -> list[Reading]:
         """`onto` leads from the picture to where the boxes are wanted."""
-        readings = self._read([Cut(grey, strip, onto, *GLANCE) for strip in strips])
-        doubted = [n for n, r in enumerate(readings) if HOPELESS < r.confidence < SURE_AT_A_GLANCE]
-        again = self._read([Cut(grey, strips[n], onto, *CLOSE_LOOK) for n in doubted])
-        for number, reading in zip(doubted, again, strict=True):
-            readings[number] = max(reading, readings[number], key=lambda r: r.confidence)
-        return readings
-
-    def _read(self, cuts: Sequence[Cut]) -> list[Reading]:
-        if not cuts:
+        if not (cuts := [Cut(grey, strip, onto) for strip in strips]):
             return []
         by_width = sorted(cuts, key=lambda cut: cut.pixels.shape)
         states = {cut: self._network(cut.pixels[None])[0].copy() for cut in by_width}

@@ -35,6 +35,7 @@ class TextLayer(NamedTuple):
     """In the page's points, as it is shown."""
     lines: list[int]
     fonts: list[bytes]
+    """By address, since several may have one name."""
     unmapped_fonts: set[bytes]
     """Those that do not say which characters their glyphs are."""
     turns: int
@@ -67,34 +68,50 @@ def read_text_layer(page: PdfPage) -> TextLayer | None:
 def _words(handle: Any, text: str) -> Iterator[tuple[int, str, Box, int, bytes]]:
     """Asks for a word's rectangles, which takes a third of the calls that its characters would."""
     left, top, right, bottom = edges = [ctypes.c_double() for _ in range(4)]
-    pointers, font = list(map(ctypes.byref, edges)), ctypes.create_string_buffer(256)
-    line = 0
-    for match in WORD_OR_BREAK.finditer(text):
-        word, start = match[0], match.start()
-        boxes = []
+    pointers, line = list(map(ctypes.byref, edges)), 0
+    waiting = [match.span() for match in WORD_OR_BREAK.finditer(text)][::-1]
+    while waiting:
+        start, stop = waiting.pop()
+        word, boxes = text[start:stop], []
         for index in range(raw.FPDFText_CountRects(handle, start, len(word))):
             raw.FPDFText_GetRect(handle, index, *pointers)
             boxes.append((left.value, bottom.value, right.value, top.value))
+        if len(boxes) > 1 and (jump := _jump(handle, start, stop, boxes)):
+            waiting += [(jump, stop), (start, jump)]
+            continue
         if boxes and word != "\n":
-            raw.FPDFText_GetFontInfo(handle, start, font, len(font), None)
+            font = raw.FPDFTextObj_GetFont(raw.FPDFText_GetTextObject(handle, start))
             plain = word if word.isascii() else _plain(_by_glyph(handle, start, word))
             box = boxes[0] if len(boxes) == 1 else around(boxes)
-            yield start, plain.replace("\x02", "-") or "\ufffd", box, line, font.value
+            yield start, plain.replace("\x02", "-") or "\ufffd", box, line, bytes(font)
         line += word[-1] in "\n\x02"
+
+
+def _jump(handle: Any, start: int, stop: int, boxes: list[tuple[float, ...]]) -> int | None:
+    """Where the text leaves its line. pdfium takes a column of short cells for one upright word."""
+    tallest, (_, bottom, _, top) = max(box[3] - box[1] for box in boxes), around(boxes)
+    if top - bottom < 2 * tallest:
+        return None
+    angle, (x0, y0) = raw.FPDFText_GetCharAngle(handle, start), _origin(handle, start)
+    origins = ((index, *_origin(handle, index)) for index in range(start + 1, stop))
+    aside = ((n, (x - x0) * math.sin(angle) + (y - y0) * math.cos(angle)) for n, x, y in origins)
+    return next((index for index, distance in aside if abs(distance) > tallest), None)
+
+
+def _origin(handle: Any, index: int) -> tuple[float, float]:
+    x, y = ctypes.c_double(), ctypes.c_double()
+    raw.FPDFText_GetCharOrigin(handle, index, x, y)
+    return x.value, y.value
 
 
 def _by_glyph(handle: Any, start: int, word: str) -> str:
     """Turning leftward text round, pdfium also turns the letters within a ligature."""
     if not reads_leftwards(word):
         return word
-    x, y = ctypes.c_double(), ctypes.c_double()
-
-    def origin(index: int) -> tuple[float, float]:
-        raw.FPDFText_GetCharOrigin(handle, start + index, x, y)
-        return x.value, y.value
-
-    mapped = (n for n in range(len(word)) if not raw.FPDFText_HasUnicodeMapError(handle, start + n))
-    return "".join(word[n] for _, glyph in groupby(mapped, origin) for n in reversed(list(glyph)))
+    places = range(start, start + len(word))
+    mapped = (index for index in places if not raw.FPDFText_HasUnicodeMapError(handle, index))
+    glyphs = (list(own) for _, own in groupby(mapped, partial(_origin, handle)))
+    return "".join(word[index - start] for glyph in glyphs for index in reversed(glyph))
 
 
 def _plain(word: str) -> str:

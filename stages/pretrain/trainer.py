@@ -137,6 +137,8 @@ class Trainer:
 
         means = totals / counts
         named = {f"loss/{name}": mean for name, mean in zip(losses, means, strict=True)}
+        with torch.no_grad():
+            named |= self.model.figures(encoded, gather)
         return weighted(own[:, 0] / counts), {"loss": weighted(means)} | named
 
     def _differentiate(self, encoded: Encoded) -> dict[str, Tensor]:

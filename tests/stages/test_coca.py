@@ -13,6 +13,7 @@ from stages.models import METHODS, layers
 from stages.models.coca import Coca
 from stages.models.files import load_model, model_files
 from stages.models.layers import CrossAttention, attend
+from stages.models.method import Samples
 from stages.models.objectives import LOGITS_PER_CHUNK, contrastive_loss, token_loss
 from stages.models.packing import Packing
 from stages.models.texts import pack_texts, pack_tokens
@@ -73,8 +74,7 @@ def test_logits_ignore_later_tokens_and_cls(model):
 def test_a_batch_costs_what_its_captions_cost_one_by_one(model):
     whole = samples(TEXTS * 7)
     singles = [
-        encode(model, whole._make([*(f[n : n + 1] for f in whole[:3]), [1], None]))
-        for n in range(70)
+        encode(model, Samples(*(f[n : n + 1] for f in whole[:3]), [1], None)) for n in range(70)
     ]
     together = encode(model, whole)
     assert not model.collator()(whole).texts.real_U.all(), "The batch should have fillers."

@@ -14,7 +14,7 @@ from stages.pretrain.layout import lay_out
 from stages.pretrain.loader import Loader
 from stages.pretrain.loop import Schedule
 from stages.pretrain.team import Team
-from tests.models import TEXTS, VIT, samples, small_coca, trainer_and_batches
+from tests.models import TEXTS, VIT, pages, samples, small_coca, trainer_and_batches, udoc_gradients
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 GPU = Team(torch.device("cuda", 0))
@@ -41,6 +41,14 @@ def test_bfloat16_gradients_point_the_same_way(compiled):
         torch.cosine_similarity(gradients(model, team=GPU, dtype=torch.bfloat16), expected, 0)
         > 0.995
     )
+
+
+@pytest.mark.parametrize(("dtype", "likeness"), [(torch.float32, 0.99), (torch.bfloat16, 0.8)])
+def test_udocs_gradients_point_the_same_way(dtype, likeness):
+    """Rounding may change a few of its hard choices of codes."""
+    expected, _ = udoc_gradients([pages(30, 20, 40, 9)])
+    found, _ = udoc_gradients([pages(30, 20, 40, 9)], GPU, dtype)
+    assert torch.cosine_similarity(found, expected, 0) > likeness
 
 
 @TOWERS

@@ -48,8 +48,8 @@ _BASE = replace(_TINY, width=768, heads=12, layers=12, conv_widths=(), entries=3
 
 class Udoc(Method):
     sizes = {  # noqa: RUF012
-        "tiny": Size(_TINY, Recipe(8, 256, {"muon": 3e-3, "adamw": 1e-3})),
-        "small": Size(_SMALL, Recipe(32, 128, {"muon": 2e-3, "adamw": 5e-4})),
+        "tiny": Size(_TINY, Recipe(8, 256, {"muon": 8e-3, "adamw": 1.5e-3})),
+        "small": Size(_SMALL, Recipe(32, 128, {"muon": 4e-3, "adamw": 7e-4})),
         "base": Size(_BASE, Recipe(64, 64, {"muon": 1e-4, "adamw": 1e-5}, 1e-4, "adamw")),
     }
     loss_weights = dict.fromkeys(("sentences", "regions", "codebook", "alignment"), 1.0)

@@ -28,12 +28,16 @@ class Quantiser(nn.Module):
     def forward(self, looks_TD: Tensor, uniform_TN: Tensor | None, temperature: float) -> Quantised:
         """Without a uniform draw for each entry, it takes the likeliest."""
         logits = self.choose(F.layer_norm(looks_TD, looks_TD.shape[1:])).to(self.entries_CED.dtype)
-        noisy = logits if uniform_TN is None else logits - (-(uniform_TN + 2**-25).log()).log()
+        noisy = logits if uniform_TN is None else logits + _gumbel(uniform_TN)
         shape = self.entries_CED.shape[:2]
         soft = (noisy.unflatten(1, shape) / temperature).softmax(2)
         choices = F.one_hot(soft.argmax(2), shape[1]) + (soft - soft.detach())
         picked = torch.einsum("tce,ced->tcd", choices, self.entries_CED).flatten(1)
         return Quantised(self.out(picked), choices, logits.unflatten(1, shape).softmax(2))
+
+
+def _gumbel(uniform: Tensor) -> Tensor:
+    return -(-uniform.clamp(1e-6, 1 - 1e-6).log()).log()
 
 
 def usage_term(usage_CE: Tensor) -> Tensor:

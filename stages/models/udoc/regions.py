@@ -14,7 +14,7 @@ from stages.models.packing import Packing
 from stages.shards.pages import Layout, Part
 
 FILLER, START, REGION, END = range(4)
-BOX, SURFACE = 4, 16
+BOX, SURFACE = 4, 28
 NO_TARGET = -1
 
 
@@ -29,7 +29,26 @@ def measured(layout: Layout, size: tuple[int, int]) -> np.ndarray:
         ]
         for region in layout["regions"]
     ]
-    return np.reshape(rows, (-1, BOX + SURFACE))
+    own = np.reshape(rows, (len(rows), BOX + 16))
+    return np.hstack([own, _company(own[:, :BOX], usual / size[1])])
+
+
+def _company(boxes: np.ndarray, line: float) -> np.ndarray:
+    """How far the next region is on each side, and how many line up with this one."""
+    left, top, right, bottom = boxes.T[..., None]
+    others = ~np.eye(len(boxes), dtype=bool)
+    row = others & (np.minimum(bottom, bottom.T) - np.maximum(top, top.T) > line / 3)
+    column = others & ~row & (right > left.T) & (left < right.T)
+    sides = [(row & (left > left.T), left - right.T), (row & (left < left.T), left.T - right)]
+    sides += [(column & (top > top.T), top - bottom.T), (column & (top < top.T), top.T - bottom)]
+    gaps = [
+        np.arcsinh(np.where(near, gap, 1).min(1, initial=1) / line) - 2.5 for near, gap in sides
+    ]
+    lined_up = [
+        others & (abs(edge - edge.T) < line / 2) for edge in (left, right, (left + right) / 2)
+    ]
+    counts = [np.log1p(near.sum(1)) - 1 for near in (*lined_up, *(near for near, _ in sides))]
+    return np.column_stack([*gaps, *counts, 8 * abs(left + right - 1)[:, 0].clip(0, 0.4) - 1.5])
 
 
 def _surface(region: Part, print_size: float) -> list[float]:
