@@ -3,11 +3,13 @@
 import argparse
 import json
 import os
+import re
 import shutil
 import tempfile
 import time
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -75,12 +77,15 @@ def scans(scratch: Path, python: str, peers: list[str]) -> None:
             print(f"{name:9}{tool:18}{spent / len(paths):.3f} s a page ({ratio:.2f}x), {scores}")
 
 
-def bare(task: tuple[Path, range]) -> None:
-    """The text without boxes, and the same picture as ours, which is not even written."""
+def bare(task: tuple[Path, range], boxes: bool) -> None:
+    """The text and the same picture as ours, which is not even written."""
     path, numbers = task
     document = pdfium.PdfDocument(path)
     for page in map(document.__getitem__, numbers):
-        page.get_textpage().get_text_range()
+        text = page.get_textpage()
+        words = re.finditer(r"\S+", text.get_text_range())
+        for word in words if boxes else ():
+            list(map(text.get_rect, range(text.count_rects(word.start(), len(word[0])))))
         scale = Reading().image_size / max(page.get_size())
         pixels = page.render(scale, rev_byteorder=True, prefer_bgrx=True).to_numpy()
         simplejpeg.encode_jpeg(pixels, QUALITY, "RGBX", "420", fastdct=False)
@@ -103,15 +108,14 @@ def born_digital(scratch: Path, pages: int) -> None:
         for path, count in counts.items()
         for start in range(0, count, PAGES_PER_TASK)
     ]
-    started = time.monotonic()
-    with ProcessPoolExecutor(os.cpu_count(), initializer=keep_freed_memory) as pool:
-        list(pool.map(bare, tasks, chunksize=4))
-    floor = time.monotonic() - started
-    _, seconds, _ = run_stage(folder, scratch)
-    total = sum(counts.values())
-    print(
-        f"{total:,} pages: ours {seconds:.1f} s, pypdfium2 {floor:.1f} s ({seconds / floor:.2f}x)"
-    )
+    _, ours, _ = run_stage(folder, scratch)
+    print(f"{sum(counts.values()):,} pages: ours {ours:.1f} s")
+    for boxes in (True, False):
+        started = time.monotonic()
+        with ProcessPoolExecutor(os.cpu_count(), initializer=keep_freed_memory) as pool:
+            list(pool.map(partial(bare, boxes=boxes), tasks, chunksize=4))
+        floor = time.monotonic() - started
+        print(f"pypdfium2, {'with' if boxes else 'no'} boxes: {floor:.1f} s ({ours / floor:.2f}x)")
 
 
 def main() -> None:

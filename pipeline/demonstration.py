@@ -33,8 +33,8 @@ steps:
 """
 TITLE = "How the digits were collected"
 COLUMNS = (
-    "Each writer filled in a form, and\nevery digit on it was then shrunk\nto a grid of eight by eight.",
-    "Some forms were scanned askew or\nupside down. This page is stored\nupright, and read by columns.",
+    ("Each writer filled in a form, and", "every digit on it was then shrunk", "to a tiny grid."),
+    ("Some forms were scanned askew or", "upside down. Pages are stored", "upright all the same."),
 )
 
 
@@ -88,7 +88,7 @@ def _write_papers(folder: Path) -> None:
     draw = ImageDraw.Draw(page)
     draw.text((550, 100), TITLE, 0, anchor="mm", font_size=44)
     for left, column in zip((90, 590), COLUMNS, strict=True):
-        draw.text((left, 190), column, 0, spacing=10, font_size=26)
+        draw.text((left, 190), "\n".join(column), 0, spacing=10, font_size=26)
     folder.mkdir(exist_ok=True)
     askew, turned = (
         page.rotate(angle, Image.Resampling.BICUBIC, fillcolor=255) for angle in (3, 180)
