@@ -21,6 +21,7 @@ steps:
     train: forms
     from: test_forms
     tasks: [entity_labelling]
+    ensemble: 8
     without_pretraining: true
   classes:
     stage: evaluate
@@ -28,4 +29,5 @@ steps:
     train: scans
     from: test_scans
     tasks: [document_classification]
+    ensemble: 2
     without_pretraining: true

@@ -28,6 +28,7 @@ from stages.shards.dataset import Dataset
 
 BATCH_SIZE, WARMUP = 8, 0.05
 USUAL_EPOCHS, FEWEST_USUAL_STEPS = 15, 200
+PRETRAINED_LR_RISE = 2.5  # Each start has the rate that suited it on held-out forms.
 MOST_REGIONS_AT_ONCE = 256
 
 Targets = Sequence[tuple[Sequence[int], int]]
@@ -64,7 +65,9 @@ def scored_after_fine_tuning(
     def answers_of_a_copy(number: int, pretrained: bool, curve: str) -> list[Answer]:
         torch.manual_seed(trial.settings.seed + number)
         classifier = Classifier(model, classes, pretrained).to(trial.device)
-        _fine_tune(trial, model.recipe, classifier, training, number, curve)
+        usual = model.recipe.lr[model.recipe.optimizer] * (PRETRAINED_LR_RISE if pretrained else 1)
+        schedule = Schedule(trial.settings.lr or usual, WARMUP, _steps(trial, training))
+        _fine_tune(trial, model.recipe, classifier, training, schedule, number, curve)
         return list(_answers(classifier.eval(), held_out, trial.device))
 
     metrics: dict[str, float] = {}
@@ -79,18 +82,28 @@ def scored_after_fine_tuning(
     return metrics
 
 
+def _steps(trial: Trial, loader: PageLoader) -> int:
+    epochs = trial.settings.epochs
+    steps = math.ceil((epochs or USUAL_EPOCHS) * loader.rows[0] / loader.batch_size)
+    return steps if epochs else max(steps, FEWEST_USUAL_STEPS)
+
+
 @torch.enable_grad()
 def _fine_tune(
-    trial: Trial, recipe: Recipe, classifier: Classifier, loader: PageLoader, copy: int, curve: str
+    trial: Trial,
+    recipe: Recipe,
+    classifier: Classifier,
+    loader: PageLoader,
+    schedule: Schedule,
+    copy: int,
+    curve: str,
 ) -> None:
     """Each copy goes on along the loader's order, and along the curve."""
-    settings, dtype = trial.settings, compute_dtype("auto", trial.device)
-    steps = math.ceil((settings.epochs or USUAL_EPOCHS) * loader.rows[0] / loader.batch_size)
-    steps = steps if settings.epochs else max(steps, FEWEST_USUAL_STEPS)
+    start, dtype = copy * (schedule.steps or 0), compute_dtype("auto", trial.device)
 
     def log(event: Event) -> None:
         if isinstance(event, Metrics):
-            trial.log(Metrics({curve: event.values["loss"]}, copy * steps + event.step))
+            trial.log(Metrics({curve: event.values["loss"]}, start + event.step))
         elif isinstance(event, Progress):
             trial.log(event._replace(summary=f"fine-tuning copy {copy + 1}: {event.summary}"))
 
@@ -98,10 +111,9 @@ def _fine_tune(
     trainer = Trainer(
         classifier, optimizers, classifier.loss_weights, Team(trial.device), lambda x: x, dtype
     )
-    lr = settings.lr or recipe.lr[recipe.optimizer]
-    loop = Loop(trainer, Schedule(lr, WARMUP, steps), loader.batch_size, log, lambda position: None)
+    loop = Loop(trainer, schedule, loader.batch_size, log, lambda position: None)
     cpus = torch.get_num_threads()
-    loop.run(feed(loader, classifier.collator(), copy * steps, trial.device, cpus), Position())
+    loop.run(feed(loader, classifier.collator(), start, trial.device, cpus), Position())
 
 
 def _answers(classifier: Classifier, loader: PageLoader, device: torch.device) -> Iterator[Answer]:

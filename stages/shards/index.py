@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Sequence
+from itertools import repeat
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -71,9 +72,12 @@ def to_table(rows: Sequence[Row]) -> pa.Table:
 
 
 def to_rows(table: pa.Table) -> list[Row]:
-    return list(
-        map(Row._make, zip(*(table[name].to_pylist() for name in Row._fields), strict=True))
+    """A column that was added since the table was written has its default."""
+    columns = (
+        table[name].to_pylist() if name in table.schema.names else repeat(Row._field_defaults[name])
+        for name in Row._fields
     )
+    return list(map(Row._make, zip(*columns, strict=False)))
 
 
 def to_parquet(table: pa.Table) -> bytes:

@@ -6,6 +6,7 @@ import pytest
 
 import pipeline
 from stages.ingest.captions import normalise
+from stages.shards.index import Row, to_rows, to_table
 from tests.helpers import captions, picture, reasons, statuses, tar_of
 
 
@@ -184,3 +185,8 @@ def test_a_field_that_no_sample_has_is_an_error(project):
     write_captioned(project, range(2))
     error = project.run(expect_ok=False, overrides={"data.split_by": "patinet"}).steps["data"].error
     assert "No sample has a value for patinet" in error
+
+
+def test_an_index_from_before_a_column_was_added_still_opens():
+    rows = [Row("key", "a.png", "a cat", width=9)]
+    assert [row[:3] for row in to_rows(to_table(rows).drop_columns(["page"]))] == [rows[0][:3]]

@@ -17,9 +17,9 @@ from stages.models.tokenizer import Tokenizer
 from stages.models.udoc.encoder import Encoder
 from stages.models.udoc.looks import Looks
 from stages.models.udoc.quantiser import Quantised, Quantiser, share_in_use, usage_term
-from stages.models.udoc.regions import REGION, SURFACE, Batch, collate
+from stages.models.udoc.regions import COMPANY, REGION, SPELLING, SURFACE, Batch, collate
 
-MASKED_SENTENCES, MASKED_LOOKS = 0.15, 0.075
+MASKED_LOOKS = 0.075
 CONTRAST_TEMPERATURE = 0.1
 FIRST_GUMBEL_TEMPERATURE, LAST_GUMBEL_TEMPERATURE = 2.0, 0.5
 
@@ -35,15 +35,18 @@ class UdocConfig(Config):
     """Empty for a ResNet-50."""
     codebooks: int = 2
     entries: int
+    masked_sentences: float
     sentence_encoder: Mapping[str, Any] = field(default_factory=dict)
 
 
 _TINY = UdocConfig(
     image_size=512, vocabulary=0, context=64, width=128, heads=4, layers=3,
-    conv_widths=(16, 32, 48), entries=32,
+    conv_widths=(16, 32, 48), entries=32, masked_sentences=0.3,
 )  # fmt: skip
 _SMALL = replace(_TINY, width=256, heads=8, layers=6, conv_widths=(32, 64, 128), entries=128)
-_BASE = replace(_TINY, width=768, heads=12, layers=12, conv_widths=(), entries=320)
+_BASE = replace(
+    _TINY, width=768, heads=12, layers=12, conv_widths=(), entries=320, masked_sentences=0.15
+)
 
 
 class Udoc(Method):
@@ -52,14 +55,15 @@ class Udoc(Method):
         "small": Size(_SMALL, Recipe(32, 128, {"muon": 4e-3, "adamw": 7e-4})),
         "base": Size(_BASE, Recipe(64, 64, {"muon": 1e-4, "adamw": 1e-5}, 1e-4, "adamw")),
     }
-    loss_weights = dict.fromkeys(("sentences", "regions", "codebook", "alignment"), 1.0)
+    # The first is a mean over hundreds of values, and at equal weights the second would drown it.
+    loss_weights = {"sentences": 10.0, "regions": 0.1, "codebook": 1.0, "alignment": 1.0}  # noqa: RUF012
 
     def __init__(self, config: UdocConfig, tokenizer: Tokenizer) -> None:
         super().__init__(config, tokenizer)
         self.sentences = SentenceEncoder(config.sentence_encoder, tokenizer)
         self.looks, self.encoder = new_trunk(config, self.sentences.width)
         self.quantiser = Quantiser(self.looks.width, config.width, config.codebooks, config.entries)
-        self.sentence_head = linear(config.width, self.sentences.width, gain=0.2)
+        self.sentence_head = linear(config.width, SPELLING + self.sentences.width, gain=0.2)
         self.region_head = linear(config.width, config.width)
         self.set_progress(0)
 
@@ -87,7 +91,7 @@ class Udoc(Method):
         """A row for each page, of each objective's sum and its number of terms."""
         packing = batch.packing
         real_T = (batch.kinds_T == REGION) & batch.valid[packing.rows_T]
-        masked_2T = draw_masks(batch, MASKED_SENTENCES, MASKED_LOOKS) & real_T
+        masked_2T = draw_masks(batch, self.config.masked_sentences, MASKED_LOOKS) & real_T
         text_TD, look_TD = self.encode(batch, masked_2T)
         sentences_TD, encoded = batch.texts_TD[:, SURFACE:], {}
 
@@ -96,7 +100,8 @@ class Udoc(Method):
 
         if "sentences" in objectives:
             guesses_TD = self.sentence_head(text_TD).to(sentences_TD.dtype)
-            errors_T = F.smooth_l1_loss(guesses_TD, sentences_TD, reduction="none").mean(1)
+            errors_TD = F.smooth_l1_loss(guesses_TD, batch.texts_TD[:, COMPANY:], reduction="none")
+            errors_T = errors_TD[:, :SPELLING].mean(1) + errors_TD[:, SPELLING:].mean(1)
             encoded["sentences"] = by_page(errors_T, masked_2T[0])
         if "regions" in objectives or "codebook" in objectives:
             targets = self._targets(batch)

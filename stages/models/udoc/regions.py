@@ -14,23 +14,24 @@ from stages.models.packing import Packing
 from stages.shards.pages import Layout, Part
 
 FILLER, START, REGION, END = range(4)
-BOX, SURFACE = 4, 28
+BOX, COMPANY, SPELLING = 4, 12, 16
+SURFACE = COMPANY + SPELLING
 NO_TARGET = -1
 
 
 def measured(layout: Layout, size: tuple[int, int]) -> np.ndarray:
-    """Each region's box, as shares of the page, then what a sentence vector hides of its text."""
+    """Each region's box, as shares of the page, its company, and what a sentence vector hides."""
     heights = [word["box"][3] - word["box"][1] for word in layout["words"]]
     usual = statistics.median(heights or [1])
     rows = [
         [
             *np.divide(region["box"], size * 2),
-            *_surface(region, statistics.median(heights[slice(*region["words"])]) / usual),
+            *_spelling(region, statistics.median(heights[slice(*region["words"])]) / usual),
         ]
         for region in layout["regions"]
     ]
-    own = np.reshape(rows, (len(rows), BOX + 16))
-    return np.hstack([own, _company(own[:, :BOX], usual / size[1])])
+    boxes, spelling = np.hsplit(np.reshape(rows, (len(rows), BOX + SPELLING)), [BOX])
+    return np.hstack([boxes, _company(boxes, usual / size[1]), spelling])
 
 
 def _company(boxes: np.ndarray, line: float) -> np.ndarray:
@@ -51,7 +52,7 @@ def _company(boxes: np.ndarray, line: float) -> np.ndarray:
     return np.column_stack([*gaps, *counts, 8 * abs(left + right - 1)[:, 0].clip(0, 0.4) - 1.5])
 
 
-def _surface(region: Part, print_size: float) -> list[float]:
+def _spelling(region: Part, print_size: float) -> list[float]:
     text, words = region["text"], region["text"].split()
 
     def share(items: Sequence[str], test: str) -> float:
