@@ -45,7 +45,7 @@ def main():
     recogniser = recognition.Recogniser(reading, alphabet)
     for path in sorted(path for pattern in PAGES for path in data_folder().glob(pattern))[::EVERY]:
         grey = cv2.imread(str(path), cv2.IMREAD_GRAYSCALE)
-        recogniser.read(grey, detection.find_lines(finding, grey)[::6])
+        recogniser.read(grey, detection.find_lines(finding, grey, grey.size)[::6])
     ranges = {observer.name: observer.ranges() for observer in (finding, reading)}
     networks.RANGES.write_text(json.dumps(ranges).replace("], ", "],\n ") + "\n")
 

@@ -51,7 +51,7 @@ class Evaluate(Stage):
     ensemble: int = Field(1, ge=1, le=100)
     """How many copies are fine-tuned. Their answers are averaged, which pays on few pages."""
     lr: float | None = Field(None, gt=0)
-    """Of fine-tuning. By default 2.5 times that of the model's size, or without pretraining, once."""
+    """Of fine-tuning. By default its size's own, times 2.5 if the copy is pretrained."""
     seed: int = Field(0, ge=0, lt=2**63)
     """Of fine-tuning."""
     without_pretraining: bool = False

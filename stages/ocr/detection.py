@@ -41,9 +41,9 @@ class Strip(NamedTuple):
         return self._replace(angle=self.angle + math.pi)
 
 
-def find_lines(network: Callable[[Grey], Floats], grey: Grey) -> list[Strip]:
-    """Looks at under a megapixel, and again more closely if that leaves the print too small."""
-    scale = min(MOST_ENLARGEMENT, math.sqrt(USUAL_PIXELS / grey.size))
+def find_lines(network: Callable[[Grey], Floats], grey: Grey, page_pixels: int) -> list[Strip]:
+    """Looks at a page in under a megapixel, and again more closely if its print is then too small."""
+    scale = min(MOST_ENLARGEMENT, math.sqrt(USUAL_PIXELS / page_pixels))
     cores = _cores(network, grey, scale)
     if cores and scale < 0.9 and np.median([c.height for c in cores]) < SMALL_PRINT_CORE:
         scale *= CLOSER_LOOK

@@ -17,7 +17,7 @@ LEAST_SKEW, STEEP = math.radians(0.7), math.radians(8)
 LONG_STRIP = 4
 """Times its height. A shorter one's angle says little."""
 LEGIBLE, SURE_OF_UP, LINES_TO_TURN_BY = 0.7, 0.88, 8
-COVERED_SHARE = 0.6
+COVERED_SHARE, GAP_MARGIN = 0.6, 64
 
 
 class Scanned(NamedTuple):
@@ -51,23 +51,24 @@ class Engine:
             return self._read(*self._look(picture_at(2)), longest)[0]
         return scanned
 
-    def read_gaps(self, picture: Picture, stored: Picture, covered: Boxes) -> Scanned:
-        """Reads only the lines that the `covered` boxes of the stored picture leave out."""
-        _, grey, strips = self._look(picture)
-        onto = picture.onto(stored)
+    def read_gaps(self, picture: Picture, within: Box, covered: Boxes) -> Scanned:
+        """Reads only the lines, in one part of a picture, that the `covered` boxes leave out."""
+        part = picture.part(np.add(within, [-GAP_MARGIN, -GAP_MARGIN, GAP_MARGIN, GAP_MARGIN]))
+        grey, onto = part.grey(), part.onto(picture)
+        strips = find_lines(self._detector, grey, math.prod(picture.size))
         boxes = moved([strip.box for strip in strips], onto)
         # Words are lower than their strips, so only their widths count.
         across = overlaps(boxes, covered) > areas(covered) / 2
         shares = across @ (covered[:, 2] - covered[:, 0]) / (boxes[:, 2] - boxes[:, 0])
         left = [strip for strip, share in zip(strips, shares, strict=True) if share < COVERED_SHARE]
-        return self._lines(grey, left, 0, onto, stored)[0]
+        return self._lines(grey, left, 0, onto, picture)[0]
 
     def read_words(self, grey: Grey, boxes: Boxes) -> list[Reading]:
         return self._recogniser.read(grey, list(map(Strip.around, boxes.tolist())))
 
     def _look(self, picture: Picture) -> tuple[Picture, Grey, list[Strip]]:
         grey = picture.grey()
-        return picture, grey, find_lines(self._detector, grey) if np.ptp(grey) else []
+        return picture, grey, find_lines(self._detector, grey, grey.size) if np.ptp(grey) else []
 
     def _trial(self, grey: Grey, strips: Sequence[Strip], flip: bool) -> float:
         longest = sorted(strips, key=lambda strip: -strip.length / strip.height)[:LINES_TO_TURN_BY]
@@ -90,7 +91,10 @@ class Engine:
         scanned = Scanned(stored, [], [])
         for strip, reading in zip(strips, best, strict=True):
             letters = sum(c.isalnum() for word in reading.words for c in word.text)
-            if letters < 2 and min(strip.length, strip.height) > min(grey.shape) / 4:
+            if (
+                letters < 2
+                and min(strip.length, strip.height) > min(stored.size) / 4 / abs(onto[0, :2]).max()
+            ):
                 continue  # A drawing.
             if reading.confidence >= self._min_confidence:
                 scanned.runs.append(reading.words)

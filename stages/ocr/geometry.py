@@ -70,6 +70,11 @@ class Picture(NamedTuple):
     def onto(self, other: Self) -> Matrix:
         return other.from_original @ np.linalg.inv(self.from_original)
 
+    def part(self, box: ArrayLike) -> "Picture":
+        left, top, right, bottom = np.clip(box, 0, None).astype(int).tolist()
+        shift = np.array([[1, 0, -left], [0, 1, -top], [0, 0, 1]])
+        return Picture(self.pixels[top:bottom, left:right], shift @ self.from_original)
+
     def resized(self, size: Sequence[float]) -> "Picture":
         whole = [max(1, round(side)) for side in size]
         if tuple(whole) == self.size:

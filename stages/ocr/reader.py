@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from stages.ocr.engine import Engine
 
 QUALITY = 90
+LEAST_LEGIBLE_SIDE = 1600
 FEWEST_MISSING_LETTERS = 4
 WRITING = re.compile(r"\d|\w\w")  # And not a tick box or a bullet.
 MOST_LINES = 5000
@@ -75,7 +76,9 @@ class PageReader:
                 raise Rejected("unreadable_annotation", "only single images can be annotated")
             found, parts = self._annotated(page, annotation)
         else:
-            found = self._from_text_layer(page) or self._scanned(page)
+            found = _fitted(
+                self._from_text_layer(page) or self._scanned(page), self._settings.image_size
+            )
             _check(found)
             parts = grouped(found.runs, found.picture.size, self._settings.regions == "sentence")
         picture = found.picture
@@ -109,13 +112,13 @@ class PageReader:
             return None
         if not (layer := read_text_layer(page)):
             return None
-        picture = page.picture(layer.turns, self._settings.image_size)
+        picture = page.picture(layer.turns, max(self._settings.image_size, LEAST_LEGIBLE_SIDE))
         grey, boxes = picture.grey(), moved(layer.boxes, picture.from_original)
         ink = Ink(grey)
         sound = sound_words(
             layer, ink.under(boxes), lambda some: self._engine.read_words(grey, boxes[some])
         )
-        missing = ink.letters_outside(boxes[sound])
+        missing, where = ink.outside(boxes[sound])
         if not sound:
             return None
         if missing < FEWEST_MISSING_LETTERS:
@@ -125,13 +128,20 @@ class PageReader:
             picture, read, unread = self._engine.read_page(page.picture, self._settings.image_size)
             boxes = moved(layer.boxes, picture.from_original)
         else:
-            fine = page.picture(layer.turns)
-            _, read, unread = self._engine.read_gaps(fine, picture, boxes[sound])
+            _, read, unread = self._engine.read_gaps(picture, where, boxes[sound])
         outside = (_outside(run, boxes[sound]) for run in read)
         added = [run for run in outside if WRITING.search("".join(word.text for word in run))]
         unread = [word.box for word in _outside([Word("", box) for box in unread], boxes[sound])]
         runs = [*_runs(layer, boxes, sound), *added]
         return _Found(picture, runs, unread, "text_layer+ocr" if added else "text_layer")
+
+
+def _fitted(found: _Found, longest: int) -> _Found:
+    if (small := found.picture.levelled(0, longest)) is found.picture:
+        return found
+    onto = found.picture.onto(small)
+    unread = moved(found.unread, onto).tolist()
+    return _Found(small, moved_runs(found.runs, onto), unread, found.read_by)
 
 
 def _runs(layer: TextLayer, boxes: Boxes, sound: Sequence[int]) -> list[Run]:

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from difflib import SequenceMatcher
 from functools import lru_cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import cv2
 import numpy as np
@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from stages.ocr.geometry import Boxes
 from stages.ocr.text_layer import TextLayer
+from stages.shards.pages import Box, around
 
 if TYPE_CHECKING:
     from stages.ocr.recognition import Reading
@@ -76,6 +77,14 @@ def _is_plausible(text: str) -> bool:
     return cased and bool(WORDLIKE.fullmatch("".join(parts).lower()))
 
 
+class Strays(NamedTuple):
+    """The marks that no word covers."""
+
+    letters: float
+    """About how many they could be."""
+    box: Box
+
+
 class Ink:
     """Where a picture has edges, at half its size. So light text on a dark ground is ink too."""
 
@@ -91,23 +100,19 @@ class Ink:
         x0, y0, x1, y1 = self._cells(boxes, 0).T
         return np.flatnonzero(sums[y1, x1] - sums[y0, x1] - sums[y1, x0] + sums[y0, x0]).tolist()
 
-    def letters_outside(self, boxes: Boxes) -> float:
-        """About how many there is room for in the marks that the boxes leave uncovered."""
+    def outside(self, boxes: Boxes) -> Strays:
         stray = (self._edges > LEAST_STRAY_CONTRAST).view(np.uint8)
         for x0, y0, x1, y1 in self._cells(boxes, 1).tolist():
             stray[y0:y1, x0:x1] = 0
-        outlines = cv2.findContours(stray, cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)[0]
-        marks = (
-            (cv2.boundingRect(outline)[2:], len(outline))
-            for outline in outlines
-            if len(outline) > 8
-        )
-        # A frame or a table's cell has few corners for its width.
-        return sum(
-            min(1.5 * width / height, corners / 12)
-            for (width, height), corners in marks
-            if height in LETTER_HEIGHTS
-        )
+        letters, marks = 0.0, []
+        for outline in cv2.findContours(stray, cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)[0]:
+            # A frame or a table's cell has few corners for its width.
+            if len(outline) > 8:
+                x, y, width, height = cv2.boundingRect(outline)
+                if height in LETTER_HEIGHTS:
+                    letters += min(1.5 * width / height, len(outline) / 12)
+                    marks.append([2 * x, 2 * y, 2 * (x + width), 2 * (y + height)])
+        return Strays(letters, around(marks or [[0] * 4]))
 
     def _cells(self, boxes: Boxes, margin: int) -> NDArray[np.int64]:
         cells = np.floor(boxes / 2).astype(np.int64) + np.array([0, 0, 1, 1])

@@ -46,8 +46,10 @@ def read_text_layer(page: PdfPage) -> TextLayer | None:
     """None if there is none, or if it leans, as over a skewed scan."""
     text_page = page.page.get_textpage()
     handle = text_page.raw
-    codes = map(partial(raw.FPDFText_GetUnicode, handle), range(text_page.count_chars()))
-    words = list(_words(handle, "".join(map(chr, codes))))
+    count, text = text_page.count_chars(), text_page.get_text_range().replace("\ufffe", "\x02")
+    if len(text) != count:  # It left some out, so places in it are not those of the characters.
+        text = "".join(map(chr, map(partial(raw.FPDFText_GetUnicode, handle), range(count))))
+    words = list(_words(handle, text))
     if not words:
         return None
     starts, texts, boxes, lines, fonts = map(list, zip(*words, strict=True))
