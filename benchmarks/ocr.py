@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import os
 import re
 import shutil
@@ -25,7 +26,7 @@ from stages.evaluate.ocr_quality import words_of
 from stages.ocr.annotations import read_annotations
 from stages.ocr.reader import QUALITY
 from stages.ocr.scoring import count_matches, scores_of
-from stages.ocr.settings import Reading
+from stages.ocr.settings import ReadingSettings
 from stages.shards.pages import Word
 
 SCANS = {
@@ -59,7 +60,9 @@ def scans(scratch: Path, python: str, peers: list[str]) -> None:
     for name, (images, annotations) in SCANS.items():
         paths = sorted((data_folder() / images).iterdir())
         truth = {
-            Path(file.name).stem: [w for region in read_annotations(file) for w in region.words]
+            Path(file.name).stem: [
+                w for region in read_annotations(file, (math.inf,) * 2) for w in region.words
+            ]
             for file in list_files(str(data_folder() / annotations))
         }
         file, _, seconds = run_stage(data_folder() / images, scratch)
@@ -86,7 +89,7 @@ def bare(task: tuple[Path, range], boxes: bool) -> None:
         words = re.finditer(r"\S+", text.get_text_range())
         for word in words if boxes else ():
             list(map(text.get_rect, range(text.count_rects(word.start(), len(word[0])))))
-        scale = Reading().image_size / max(page.get_size())
+        scale = ReadingSettings().image_size / max(page.get_size())
         pixels = page.render(scale, rev_byteorder=True, prefer_bgrx=True).to_numpy()
         simplejpeg.encode_jpeg(pixels, QUALITY, "RGBX", "420", fastdct=False)
 

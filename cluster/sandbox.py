@@ -66,8 +66,12 @@ class Sandbox:
         with theirs:
             command = [sys.executable, "-P", "-m", __name__, str(theirs.fileno())]
             process = psutil.Popen(command, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL)
-        pipe.send(self._recipe)
-        if fault := pipe.recv():
+        try:
+            pipe.send(self._recipe)
+            fault = pipe.recv()
+        except (EOFError, ConnectionError):
+            fault = "its process died"
+        if fault:
             process.wait()
             raise Failure(f"Cannot start {self._recipe[1]}: {fault}")
         return process, pipe

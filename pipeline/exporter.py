@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections.abc import Iterable
 
 from cluster.storage import Storage
 from pipeline.leases import close_abandoned_runs
@@ -44,12 +45,11 @@ def export(
     target = Storage(Location.parse(os.fspath(folder), os.getcwd()))
     present = target.sizes("")
     earlier = set(filter(EXPORTED.fullmatch, present))
-    if "pages.csv" in present or stage.gives_pages:
-        earlier.update(filter(target.exists, PAGE_FOLDERS))
-    ours = MARKER in present and ("pages.csv" in present or earlier.isdisjoint(PAGE_FOLDERS))
-    if earlier and not ours:
-        raise SettingsError(f"{folder} already holds {min(earlier)}; export to an empty folder.")
-    target.write(MARKER, b"A later export may replace the files here.\n")
+    if MARKER in present:
+        earlier.update(target.read(MARKER).decode().split("\0")[1:])
+    elif taken := [*earlier, *filter(target.exists, PAGE_FOLDERS if stage.gives_pages else ())]:
+        raise SettingsError(f"{folder} already holds {min(taken)}; export to an empty folder.")
+    target.write(MARKER, _listing(earlier))
 
     if stage.produces == "dataset":
         from stages.shards.dataset import Dataset
@@ -60,9 +60,6 @@ def export(
         if stage.gives_pages:
             from stages.ocr.export import export_pages
 
-            for name in earlier.intersection(PAGE_FOLDERS):
-                target.remove(name)
-                earlier.remove(name)
             names += export_pages(dataset, target, crops)
     else:
         names = [target.write(f.name, pipeline.storage.read(f.path)).path for f in output.files]
@@ -72,4 +69,9 @@ def export(
         )
     for name in earlier.difference(names):
         target.remove(name)
+    target.write(MARKER, _listing(names))
     return names
+
+
+def _listing(names: Iterable[str]) -> bytes:
+    return "\0".join(["A later export may replace these files:\n", *names]).encode()

@@ -17,8 +17,7 @@ Pairs = Counter[tuple[str, str]]
 """How often each true class got each answer."""
 
 
-def f1_of(shared: float, found: float, true: float) -> tuple[float, float, float]:
-    """After the precision and the recall."""
+def precision_recall_f1(shared: float, found: float, true: float) -> tuple[float, float, float]:
     return shared / max(1, found), shared / max(1, true), 2 * shared / max(1, found + true)
 
 

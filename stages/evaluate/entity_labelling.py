@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from cluster.errors import Failure
-from stages.evaluate.counting import f1_of, log_confusion
+from stages.evaluate.counting import log_confusion, precision_recall_f1
 from stages.evaluate.fine_tuning import Answer, scored_after_fine_tuning
 from stages.evaluate.trial import Trial
 from stages.events import Artifact
@@ -32,7 +32,7 @@ def entity_labelling(trial: Trial) -> dict[str, float]:
         if pretrained:
             log_confusion(trial, TASK, pairs)
             _draw(trial, truth, guessed)
-        precision, recall, f1 = f1_of(
+        precision, recall, f1 = precision_recall_f1(
             shared=sum(n for (true, guess), n in pairs.items() if true == guess not in NO_ENTITY),
             found=sum(n for (_, guess), n in pairs.items() if guess not in NO_ENTITY),
             true=sum(n for (true, _), n in pairs.items() if true not in NO_ENTITY),

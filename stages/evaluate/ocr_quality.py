@@ -1,6 +1,5 @@
 """Compares the words that were read with those that people wrote down for the same pages."""
 
-import posixpath
 from collections import Counter
 
 import numpy as np
@@ -29,17 +28,26 @@ def ocr_quality(trial: Trial) -> dict[str, float]:
 def compared(read: Dataset, truth: Dataset) -> dict[str, Counter[str]]:
     """By page. One that was rejected counts as one on which nothing was read."""
     true = {row.source: row for row in truth.rows()}
-    by_name = Counter(map(posixpath.basename, true))
-    # The two steps' sources may start at different depths of one folder.
-    true |= {n: row for s, row in true.items() if by_name[n := posixpath.basename(s)] == 1}
+    # The two steps' sources may start at different depths, so a unique end of a path is enough.
+    ends = Counter(end for source in true for end in _ends(source))
+    read_ends = Counter(
+        end for source in {row.source for row in read.all_rows()} for end in _ends(source)
+    )
+    by_end = {end: row for source, row in true.items() for end in _ends(source) if ends[end] == 1}
     counts = {}
     for row in read.all_rows():
-        other = true.get(row.source) or true.get(posixpath.basename(row.source))
+        unique = (end for end in _ends(row.source) if end in by_end and read_ends[end] == 1)
+        other = true.get(row.source) or by_end.get(next(unique, ""))
         if other and read.split in (None, row.split) and other.page == (row.page or 1):
             counts[row.source] = count_matches(words_of(row), words_of(other))
     if not counts:
         raise Failure("`truth` has none of these pages; give it the same images, with annotations.")
     return counts
+
+
+def _ends(path: str) -> list[str]:
+    parts = path.split("/")
+    return ["/".join(parts[start:]) for start in range(len(parts))]
 
 
 def words_of(row: Row) -> list[Word]:

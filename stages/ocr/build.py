@@ -13,7 +13,7 @@ from stages.hashing import digest, digest_of_text
 from stages.labels.labeller import Labeller
 from stages.labels.prompts import DEFAULT_PROMPTS
 from stages.ocr.drawing import draw_page
-from stages.ocr.settings import PageLimits, Reading
+from stages.ocr.settings import PageLimits, ReadingSettings
 from stages.ocr.shard import Input, PageWorker
 from stages.ocr.stage import Ocr
 from stages.output import Output
@@ -30,13 +30,13 @@ from stages.stage import Context
 
 READING_REVISION = 1  # Raise it when a change to the code changes what is read.
 PAGES_PER_PART, DRAWN_PAGES = 1000, 6
-SHARDS_PER_CORE, DOCUMENTS_PER_COUNT = 12, 1000
+SHARDS_PER_CORE, DOCUMENTS_PER_COUNT = 12, 500
 
 Counted = tuple[Input, int]
 
 
 def build_pages(context: Context, stage: Ocr) -> Output:
-    reading = Reading.taken_from(stage)
+    reading = ReadingSettings.taken_from(stage)
     pool = Pool(context.storage, f"pages/{digest([READING_REVISION, reading.chosen()])[:16]}")
     worker = PageWorker(pool, reading, PageLimits.taken_from(stage))
     with Spill() as lookup, Spill() as rows:
@@ -68,24 +68,33 @@ def _documents(context: Context, stage: Ocr) -> Iterator[Input]:
     annotations = defaultdict(list)
     for file in context.files.get("annotations", ()):
         annotations[_bare_name(file)].append(file)
+    namesakes = Counter(map(_bare_name, files))
     for file in files:
         key, shares = digest_of_text(file.name), stage.splits or DEFAULT_SPLITS
         row = Row(key, file.name, split=split_of(key, shares), content=file.content)
         if (labelled := label(row, class_of(file.name))).classes:
             row = labelled._replace(text="")
         own = annotations.get(_bare_name(file), [])
-        own = [other for other in own if stem(other.name) == stem(file.name)] or own
+        if len(own) > 1 or namesakes[_bare_name(file)] > 1:
+            own = [other for other in own if _folders(other) == _folders(file)]
         if file.size == MISSING:
             row = row._replace(reason="missing_file")
         elif len(own) == 1:
             row = row._replace(content=f"{row.content}+{own[0].content}")
         elif stage.annotations:
-            row = row._replace(reason="no_annotation", detail=f"{len(own)} files have its name")
+            row = row._replace(
+                reason="no_annotation", detail=f"{len(own)} files have its name, not 1"
+            )
         yield Input(row, file.url, own[0] if own else None)
 
 
 def _bare_name(file: File) -> str:
     return stem(posixpath.basename(file.name)).lower().removeprefix("gt_")
+
+
+def _folders(file: File) -> list[str]:
+    parts = posixpath.dirname(file.name).lower().split("/")
+    return [part for part in parts if part not in ("", "images", "annotations")]
 
 
 def _count(
@@ -100,10 +109,10 @@ def _count(
             counted.append((item, layout_of(first.layout)["pages"]))
         else:
             unknown.append(item)
-    context.log(Progress(0, None, f"opening {len(unknown):,} new documents"))
     batches = batched(unknown, DOCUMENTS_PER_COUNT)
     for batch in context.cluster.map(worker.count, batches) if unknown else ():
         counted += batch
+        context.log(Progress(0, None, f"{len(counted):,} of {len(documents):,} documents opened"))
         if broken := [item.row for item, pages in batch if not pages]:
             known.add(worker.pool.write_shard(known.name_for(broken), ((r, None) for r in broken)))
     return sorted(counted, key=lambda pair: pair[0].row.key)

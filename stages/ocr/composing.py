@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from stages.ocr.geometry import Run
-from stages.ocr.grouping import Line, Paragraph, lines_of, paragraphs_of, sentence_starts
+from stages.ocr.grouping import Line, Paragraph, lines_of, overlays, paragraphs_of, sentence_starts
 from stages.ocr.order import reading_order
 from stages.shards.pages import Part, Word
 
@@ -19,12 +19,18 @@ class Parts(NamedTuple):
 
 
 def grouped(runs: Sequence[Run], size: tuple[int, int], by_sentence: bool) -> Parts:
-    paragraphs = paragraphs_of(lines_of(runs))
-    return _parts(paragraphs, [""] * len(paragraphs), size, by_sentence)
+    lines = lines_of(runs)
+    marked = list(zip(lines, overlays(lines), strict=True))
+    paragraphs = paragraphs_of([line for line, overlay in marked if not overlay])
+    ordered = [paragraphs[number] for number in reading_order(paragraphs)]
+    ordered += [[line] for line, overlay in marked if overlay]
+    return _parts([(paragraph, "") for paragraph in ordered], size, by_sentence)
 
 
 def as_given(regions: Sequence[Run], labels: Sequence[str], size: tuple[int, int]) -> Parts:
-    return _parts(list(map(_given_lines, regions)), labels, size, by_sentence=False)
+    paragraphs = list(map(_given_lines, regions))
+    ordered = [(paragraphs[number], labels[number]) for number in reading_order(paragraphs)]
+    return _parts(ordered, size, by_sentence=False)
 
 
 def _given_lines(words: Run) -> Paragraph:
@@ -37,17 +43,17 @@ def _given_lines(words: Run) -> Paragraph:
 
 
 def _parts(
-    paragraphs: Sequence[Paragraph], labels: Sequence[str], size: tuple[int, int], by_sentence: bool
+    labelled: Sequence[tuple[Paragraph, str]], size: tuple[int, int], by_sentence: bool
 ) -> Parts:
     words: list[Word] = []
     line_starts, region_labels = [], {}
-    for number in reading_order(paragraphs):
+    for paragraph, label in labelled:
         first = len(words)
-        for line in paragraphs[number]:
+        for line in paragraph:
             line_starts.append(len(words))
             words += line.words
         for start in sentence_starts(words[first:]) if by_sentence else [0]:
-            region_labels[first + start] = labels[number]
+            region_labels[first + start] = label
     if not words:
         return Parts([], [], [])
     texts, edges, chances = zip(*words, strict=True)

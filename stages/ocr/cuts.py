@@ -28,7 +28,7 @@ class Cut:
         natural = min(WIDEST, max(NARROWEST, round(ROWS * strip.length / strip.height)))
         pixels, to_picture = _levelled(grey, strip, natural)
         ink = _ink_of(pixels)
-        strokes = np.count_nonzero(ink[ROWS // 2, 1:] > ink[ROWS // 2, :-1])
+        strokes = int(np.count_nonzero(ink[ROWS // 2, 1:] > ink[ROWS // 2, :-1]))
         needed = ROWS + COLUMNS_PER_STROKE * strokes
         width = _rounded(min(max(needed, MOST_SQUEEZE * natural), LEAST_SQUEEZE * natural))
         self._to_page = onto @ to_picture @ scaling((width, 1), (natural, 1))

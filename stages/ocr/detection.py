@@ -42,7 +42,7 @@ class Strip(NamedTuple):
 
 
 def find_lines(network: Callable[[Grey], Floats], grey: Grey, page_pixels: int) -> list[Strip]:
-    """Looks at a page in under a megapixel, and again more closely if its print is then too small."""
+    """Looks at a page in under a megapixel, and more closely if its print is too small."""
     scale = min(MOST_ENLARGEMENT, math.sqrt(USUAL_PIXELS / page_pixels))
     cores = _cores(network, grey, scale)
     if cores and scale < 0.9 and np.median([c.height for c in cores]) < SMALL_PRINT_CORE:

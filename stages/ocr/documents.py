@@ -1,11 +1,13 @@
 """Opens PDFs and scans, and makes pictures of their pages."""
 
 import math
-from typing import Protocol
+import shutil
+import tempfile
+from typing import IO, Any, Protocol
 
 import numpy as np
 import pypdfium2 as pdfium
-from PIL import Image
+from PIL import Image, ImageSequence
 
 from cluster.storage import is_local, open_file
 from stages.errors import Rejected
@@ -16,6 +18,7 @@ MOST_PAGES = 100_000
 MOST_PIXELS, MOST_INCHES = 100_000_000, 150
 SCAN_PIXELS, RENDERED_PIXELS = 9_000_000, 4_500_000
 LARGEST_IMAGE_BYTES = 1 << 30
+SUBFILE, THUMBNAIL = 254, 1
 TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 
 
@@ -35,21 +38,31 @@ class Document(Protocol):
 def open_document(url: str) -> Document:
     """By its content, whatever its name says."""
     try:
-        with open_file(url) as file:
-            start = file.read(1024)
+        file = open_file(url) if is_local(url) else _local_copy(url)
     except (FileNotFoundError, PermissionError) as error:
         raise Rejected("unreadable_file", error.strerror or error, passing=True) from None
+    start = file.read(1024)
+    file.seek(0)
     kind = _Tiff if start.startswith(TIFF_SIGNATURES) else _Pdf if b"%PDF-" in start else _Image
-    document: Document = kind(url)
+    document: Document = kind(file)
     if not 0 < len(document) <= MOST_PAGES:
         raise Rejected("too_many_pages" if len(document) else "no_pages", f"{len(document):,}")
     return document
 
 
+def _local_copy(url: str) -> IO[bytes]:
+    """pdfium and libtiff take a failed read for damage, or go on with the wrong bytes."""
+    copy = tempfile.TemporaryFile()  # noqa: SIM115
+    with open_file(url) as remote:
+        shutil.copyfileobj(remote, copy, 1 << 24)
+    copy.seek(0)
+    return copy
+
+
 class _Pdf:
-    def __init__(self, url: str) -> None:
+    def __init__(self, file: IO[bytes]) -> None:
         try:
-            self._pdf = pdfium.PdfDocument(url if is_local(url) else open_file(url), autoclose=True)
+            self._pdf = pdfium.PdfDocument(file, autoclose=True)
         except pdfium.PdfiumError as error:
             if error.err_code in (pdfium.raw.FPDF_ERR_PASSWORD, pdfium.raw.FPDF_ERR_SECURITY):
                 raise Rejected("needs_password", "save a copy without one") from None
@@ -69,6 +82,8 @@ class _Pdf:
 class PdfPage:
     def __init__(self, page: pdfium.PdfPage) -> None:
         self.page, self.size = page, page.get_size()
+        if min(self.size) < 1:
+            raise Rejected("broken_pdf", "the page has no area")
         if max(self.size) > 72 * MOST_INCHES:
             raise Rejected("page_too_large", " x ".join(f"{x / 72:.0f}" for x in self.size) + " in")
 
@@ -99,31 +114,35 @@ def _readable_size(original: Size) -> Size:
 
 
 class _Image:
-    def __init__(self, url: str) -> None:
-        self._url = url
+    def __init__(self, file: IO[bytes]) -> None:
+        with file:
+            self._data = file.read(LARGEST_IMAGE_BYTES)
 
     def __len__(self) -> int:
         return 1
 
     def page(self, number: int) -> _Scan:
-        with open_file(self._url) as file:
-            data = file.read(LARGEST_IMAGE_BYTES)
-        pixels, original, _ = decode(data, _readable_size, Filters("catmull_rom", "catmull_rom"))
+        pixels, original, _ = decode(
+            self._data, _readable_size, Filters("catmull_rom", "catmull_rom")
+        )
         return _Scan(pixels, original, pixels.shape[1::-1])
 
 
 class _Tiff:
-    def __init__(self, url: str) -> None:
+    def __init__(self, file: IO[bytes]) -> None:
         with naming_faults():
-            self._image = Image.open(url if is_local(url) else open_file(url), formats=["TIFF"])
-            self._count: int = getattr(self._image, "n_frames", 1)
+            self._image = Image.open(file, formats=["TIFF"])
+            frames: Any = enumerate(ImageSequence.Iterator(self._image))
+            self._frames = [
+                n for n, frame in frames if not frame.tag_v2.get(SUBFILE, 0) & THUMBNAIL
+            ]
 
     def __len__(self) -> int:
-        return self._count
+        return len(self._frames)
 
     def page(self, number: int) -> _Scan:
         with naming_faults():
-            self._image.seek(number - 1)
+            self._image.seek(self._frames[number - 1])
             _readable_size(Size(*self._image.size))
             pixels, _ = pixels_of(self._image)
             across, down = map(float, self._image.info.get("dpi", (1, 1)))

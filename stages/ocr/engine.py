@@ -2,29 +2,22 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
 from stages.ocr import networks
 from stages.ocr.detection import Strip, find_lines
-from stages.ocr.geometry import Boxes, Matrix, Picture, Run, areas, moved, overlaps
+from stages.ocr.findings import Findings
+from stages.ocr.geometry import Boxes, Matrix, Picture, areas, moved, overlaps
 from stages.ocr.networks import Grey, Network
 from stages.ocr.recognition import Reading, Recogniser
-from stages.shards.pages import Box
+from stages.shards.pages import Box, Word
 
 LEAST_SKEW, STEEP = math.radians(0.7), math.radians(8)
 LONG_STRIP = 4
 """Times its height. A shorter one's angle says little."""
 LEGIBLE, SURE_OF_UP, LINES_TO_TURN_BY = 0.7, 0.88, 8
 COVERED_SHARE, GAP_MARGIN = 0.6, 64
-
-
-class Scanned(NamedTuple):
-    picture: Picture
-    """As it is to be stored. The boxes are in its pixels."""
-    runs: list[Run]
-    unread: list[Box]
 
 
 class Engine:
@@ -34,7 +27,7 @@ class Engine:
         self._recogniser = Recogniser(Network(graph), alphabet)
         self._detector = Network(networks.detector())
 
-    def read_page(self, picture_at: Callable[[int], Picture], longest: int) -> Scanned:
+    def read_page(self, picture_at: Callable[[int], Picture], longest: int) -> Findings:
         """`picture_at` draws the page after a number of clockwise quarter turns."""
         picture, grey, strips = self._look(picture_at(0))
         lying = [strip for strip in strips if _is_vertical(strip)]
@@ -51,7 +44,7 @@ class Engine:
             return self._read(*self._look(picture_at(2)), longest)[0]
         return scanned
 
-    def read_gaps(self, picture: Picture, within: Box, covered: Boxes) -> Scanned:
+    def read_gaps(self, picture: Picture, within: Box, covered: Boxes) -> Findings:
         """Reads only the lines, in one part of a picture, that the `covered` boxes leave out."""
         part = picture.part(np.add(within, [-GAP_MARGIN, -GAP_MARGIN, GAP_MARGIN, GAP_MARGIN]))
         grey, onto = part.grey(), part.onto(picture)
@@ -77,18 +70,18 @@ class Engine:
 
     def _read(
         self, picture: Picture, grey: Grey, strips: Sequence[Strip], longest: int
-    ) -> tuple[Scanned, float]:
+    ) -> tuple[Findings, float]:
         skew = _skew([strip for strip in strips if not _is_vertical(strip)])
         stored = picture.levelled(skew if abs(skew) >= LEAST_SKEW else 0, longest)
         return self._lines(grey, strips, skew, picture.onto(stored), stored)
 
     def _lines(
         self, grey: Grey, strips: Sequence[Strip], skew: float, onto: Matrix, stored: Picture
-    ) -> tuple[Scanned, float]:
+    ) -> tuple[Findings, float]:
         ways = [_ways_to_read(strip, skew) for strip in strips]
         readings = iter(self._recogniser.read(grey, [way for own in ways for way in own], onto))
         best = [max((next(readings) for _ in own), key=lambda r: r.confidence) for own in ways]
-        scanned = Scanned(stored, [], [])
+        runs, unread = [], []
         for strip, reading in zip(strips, best, strict=True):
             letters = sum(c.isalnum() for word in reading.words for c in word.text)
             if (
@@ -97,10 +90,10 @@ class Engine:
             ):
                 continue  # A drawing.
             if reading.confidence >= self._min_confidence:
-                scanned.runs.append(reading.words)
+                runs.append(reading.words)
             elif strip.length > 2 * strip.height:  # Anything shorter is usually a speck.
-                scanned.unread.extend(moved(strip.box, onto).tolist())
-        return scanned, _confidence(strips, best)
+                unread.append(Word("", moved(strip.box, onto)[0].tolist(), reading.confidence))
+        return Findings(stored, runs, unread, "ocr"), _confidence(strips, best)
 
 
 def _skew(strips: Sequence[Strip]) -> float:

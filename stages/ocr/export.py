@@ -10,6 +10,7 @@ from operator import attrgetter
 from PIL import Image
 
 from cluster.storage import Storage
+from stages.hashing import digest_of_text
 from stages.shards.dataset import Dataset
 from stages.shards.index import Row
 from stages.shards.pages import Part, layout_of
@@ -21,13 +22,13 @@ TABLES = {
     "regions.csv": ("source", "page", "region", "label", "text", "confidence", *BOX, "crop"),
     "words.csv": ("source", "page", "region", "text", "confidence", *BOX),
 }
+LONGEST_NAME = 250
 FORMULA_MARKS = ("=", "+", "-", "@", "\t", "\r")
 
 
 def export_pages(dataset: Dataset, target: Storage, crops: bool) -> list[str]:
     """Returns the names of the files written."""
     names = list(TABLES)
-    target.write("pages.csv", b"")  # First: it tells a later export that the folders are ours.
     with ExitStack() as files:
         writers = []
         for name, columns in TABLES.items():
@@ -46,8 +47,16 @@ def export_pages(dataset: Dataset, target: Storage, crops: bool) -> list[str]:
                 names += cut
             if not all(row.reason for row in pages):
                 whole = "\n\f".join(row.text for row in pages) + "\n"
-                names.append(target.write(f"text/{source}.txt", whole.encode()).path)
+                names.append(target.write(f"text/{_clipped(source)}.txt", whole.encode()).path)
     return names
+
+
+def _clipped(source: str) -> str:
+    """With room for an ending, within the longest name that a disk takes."""
+    folder, slash, name = source.rpartition("/")
+    if len(name.encode()) > LONGEST_NAME:
+        name = f"{name[: LONGEST_NAME // 5]}-{digest_of_text(name)}"
+    return folder + slash + name
 
 
 def _by_document(dataset: Dataset) -> Iterator[Row]:

@@ -41,6 +41,12 @@ def areas(boxes: ArrayLike) -> NDArray[np.float64]:
     return (corners[:, 2:] - corners[:, :2]).prod(1)
 
 
+def thicknesses(boxes: ArrayLike) -> NDArray[np.float64]:
+    """The shorter sides, which tell the size of the print whichever way it runs."""
+    corners = np.reshape(boxes, (-1, 4))
+    return (corners[:, 2:] - corners[:, :2]).min(1)
+
+
 def scaling(before: Sequence[float], after: Sequence[float]) -> Matrix:
     """From one width and height to another."""
     return np.diag([after[0] / before[0], after[1] / before[1], 1])

@@ -8,13 +8,13 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from stages.ocr.geometry import Run
+from stages.ocr.geometry import Run, overlaps, thicknesses
 from stages.shards.pages import Box, Word, around
 
 # In heights of the text.
 WIDEST_SPACE, WIDEST_JOIN, USUAL_LEADING, MOST_LEADING, INDENT = 2.2, 0.7, 0.7, 1.8, 0.8
 LIKE_HEIGHTS = 1.5
-SHORT_LINE, LONG_LINE = 14, 24  # In characters.
+SHORT_LINE, LONG_LINE = 14, 36  # In characters.
 SENTENCE_END = re.compile("[.!?\u3002][\"')\u201d\u2019]*$")
 ABBREVIATION = re.compile(r"\(?((\w\.)+|(Mrs?|Ms|Dr|Prof|St|No|Figs?|Eq|vs|al|cf|Inc|Co|\d+)\.)")
 
@@ -47,8 +47,12 @@ def lines_of(runs: Iterable[Run]) -> list[Line]:
     height = np.maximum(bottom - top, (bottom - top).T)
     gap = (left.T - right) / height.clip(1)
     level = abs(top + bottom - (top + bottom).T) < 0.8 * height
-    level &= np.minimum(bottom - top, (bottom - top).T) > height / 3
+    level &= np.minimum(bottom - top, (bottom - top).T) > height / 2.5
     joined = level & (gap > -0.5) & (gap < WIDEST_JOIN) & (left < left.T)
+    gap = np.where(joined, gap, np.inf)
+    joined &= (gap == gap.min(1, keepdims=True, initial=np.inf)) & (
+        gap == gap.min(0, initial=np.inf)
+    )
     lines = []
     for chain in _chains(joined):
         own = [pieces[index] for index in chain]
@@ -57,6 +61,16 @@ def lines_of(runs: Iterable[Run]) -> list[Line]:
             own = [Line.of([word for piece in own for word in piece.words])]
         lines += own
     return lines
+
+
+def overlays(lines: Sequence[Line]) -> list[bool]:
+    """Which lie across several others, as a watermark or a stamp does."""
+    boxes = np.reshape([line.box for line in lines], (-1, 4))
+    sizes = thicknesses(boxes)
+    large = np.flatnonzero(sizes > 3 * np.median(sizes if lines else 0))
+    crossed = np.zeros(len(lines), int)
+    crossed[large] = (overlaps(boxes[large], boxes) > sizes**2).sum(1)
+    return (crossed > 3).tolist()
 
 
 def paragraphs_of(lines: Sequence[Line]) -> list[Paragraph]:
@@ -95,12 +109,14 @@ def sentence_starts(words: Sequence[Word]) -> Iterator[int]:
 def _without_gaps(run: Run) -> Iterator[Run]:
     boxes = [word.box for word in run]
     widest = WIDEST_SPACE * max(min(box[2] - box[0], box[3] - box[1]) for box in boxes)
+    # Only a line that stands on end has words above each other.
+    longest = max(run, key=lambda word: len(word.text))
+    left, top, right, bottom = longest.box
+    level = len(longest.text) < 3 or right - left > bottom - top
     start = 0
     for index, (a, b) in enumerate(pairwise(boxes), 1):
-        # Only a line that stands on end has words above each other.
-        level = a[2] - a[0] > a[3] - a[1] or len(run[index - 1].text) < 3
-        gaps = [b[0] - a[2], a[0] - b[2], b[1] - a[3], a[1] - b[3]]
-        if max(gaps) > widest or (level and max(gaps[2:]) > widest / 8):
+        across, down = max(b[0] - a[2], a[0] - b[2]), max(b[1] - a[3], a[1] - b[3])
+        if across > widest or down > (widest / 8 if level else widest):
             yield run[start:index]
             start = index
     yield run[start:]
@@ -124,6 +140,6 @@ def _wraps(paragraph: Paragraph, line: Line) -> bool:
     margin = max(line.box[2], *(earlier.box[2] for earlier in paragraph[-3:]))
     indented = line.box[0] - last.box[0] > INDENT * height and SENTENCE_END.search(last.text)
     full = last.box[2] + min(first[2] - first[0], 8 * height) + 2 * height > margin
-    # Short lines over each other are a table's cells, unless there are several of a width.
-    narrow_prose = len(paragraph) > 1 or len(line.text) >= SHORT_LINE
+    # Short lines over each other are a table's cells or a list, unless a sentence runs on.
+    narrow_prose = len(paragraph) > 1 or (line.text[0].isalpha() and not line.text[0].isupper())
     return full and not indented and len(last.text) >= (SHORT_LINE if narrow_prose else LONG_LINE)

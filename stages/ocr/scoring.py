@@ -8,7 +8,7 @@ from rapidfuzz.distance import Levenshtein
 from scipy.sparse import bmat, coo_array
 from scipy.sparse.csgraph import connected_components
 
-from stages.evaluate.counting import f1_of
+from stages.evaluate.counting import precision_recall_f1
 from stages.ocr.geometry import areas, overlaps
 from stages.shards.pages import Word
 
@@ -38,9 +38,9 @@ def count_matches(found: Sequence[Word], true: Sequence[Word]) -> Counter[str]:
 
 def scores_of(counts: Counter[str]) -> dict[str, float]:
     return {
-        "word_f1": f1_of(counts["same_word"], counts["found"], counts["true"])[2],
+        "word_f1": precision_recall_f1(counts["same_word"], counts["found"], counts["true"])[2],
         "character_error": counts["edits"] / max(1, counts["characters"]),
-        "box_f1": f1_of(counts["same_box"], counts["found"], counts["true"])[2],
+        "box_f1": precision_recall_f1(counts["same_box"], counts["found"], counts["true"])[2],
     }
 
 

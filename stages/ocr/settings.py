@@ -5,11 +5,12 @@ from pydantic import Field
 from stages.settings import Settings
 
 
-class Reading(Settings):
+class ReadingSettings(Settings):
     """All that decides how a page is read. Steps that agree on these share their pages."""
 
     image_size: int = Field(1600, ge=256, le=8192)
-    """The long side of a stored page, in pixels. Scans are never enlarged."""
+    """The long side of a stored page, in pixels. Scans are never enlarged, and a page over
+    three times as long as it is wide gets more."""
     regions: Literal["paragraph", "sentence"] = "paragraph"
     """`paragraph` or `sentence`. A table's cell or a form's field is a region either way."""
     text_layer: bool = True

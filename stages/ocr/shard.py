@@ -12,7 +12,7 @@ from cluster.listing import File
 from cluster.sandbox import Sandbox, Stopped
 from stages.errors import Rejected
 from stages.hashing import digest
-from stages.ocr.settings import PageLimits, Reading
+from stages.ocr.settings import PageLimits, ReadingSettings
 from stages.shards.index import Row
 from stages.shards.pool import Pool, Receipt
 
@@ -29,7 +29,7 @@ class Input(NamedTuple):
 @dataclass(frozen=True)
 class PageWorker:
     pool: Pool
-    reading: Reading
+    reading: ReadingSettings
     limits: PageLimits
 
     @property

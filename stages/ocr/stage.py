@@ -6,7 +6,7 @@ from pydantic import Field
 
 from cluster.listing import File
 from stages.errors import SettingsError
-from stages.ocr.settings import PageLimits, Reading
+from stages.ocr.settings import PageLimits, ReadingSettings
 from stages.output import Output
 from stages.settings import Location
 from stages.shards.splits import DEFAULT_SPLITS, Splits
@@ -17,7 +17,7 @@ from stages.stage import Context, Kind, Stage, files_at
 ANNOTATION_SUFFIXES = ("json", "txt", "csv")
 
 
-class Ocr(Reading, PageLimits, Stage):
+class Ocr(ReadingSettings, PageLimits, Stage):
     """Stores each page of PDFs and scans, with its words, lines and regions in reading order."""
 
     produces: ClassVar[Kind] = "dataset"

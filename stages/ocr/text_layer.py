@@ -5,7 +5,7 @@ import math
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -19,11 +19,12 @@ from stages.ocr.grouping import reads_leftwards
 from stages.shards.pages import Box, around
 
 # pdfium marks a hyphen at the end of a line with U+0002, and leaves out the line break.
-WORD_OR_BREAK = re.compile(r"[^\s\x02]+\x02?|\n")
+# Other control characters are glyphs without a meaning, such as old TeX's ligatures.
+WORD_OR_BREAK = re.compile("[^ \t\r\n\x02\xa0\u2000-\u200a\u2028\u202f\u3000]+\x02?|\n")
 SHAPED = re.compile("[\ufb00-\ufdff\ufe70-\ufefc]")
 ACCENTS = {"\u00b4": "\u0301", "\u00a8": "\u0308", "\u02c6": "\u0302", "\u02dc": "\u0303"}
 LOOSE_ACCENT = re.compile(rf"([{''.join(ACCENTS)}])([aeiou\u0131nAEIOU])")
-WORDS_TO_TURN_BY, MOST_LEAN_DEGREES = 24, 1
+WORDS_TO_TURN_BY, LEVEL_SHARE = 24, 0.15
 GRID = 1 << 16
 
 
@@ -54,17 +55,23 @@ def read_text_layer(page: PdfPage) -> TextLayer | None:
         return None
     starts, texts, boxes, lines, fonts = map(list, zip(*words, strict=True))
     sampled = starts[:: math.ceil(len(starts) / WORDS_TO_TURN_BY)]
-    angles = Counter(round(math.degrees(raw.FPDFText_GetCharAngle(handle, at))) for at in sampled)
-    lean = angles.most_common(1)[0][0] + page.page.get_rotation()
-    if abs(lean - 90 * round(lean / 90)) >= MOST_LEAN_DEGREES:
+    leans = Counter(
+        (round(math.degrees(raw.FPDFText_GetCharAngle(handle, at))) + page.page.get_rotation())
+        % 360
+        for at in sampled
+    )
+    # A chart's labels may outnumber its level words.
+    level = Counter({lean: count for lean, count in leans.items() if lean % 90 == 0})
+    if level.total() < LEVEL_SHARE * len(sampled):
         return None
+    lean = 0 if level[0] >= LEVEL_SHARE * len(sampled) else level.most_common(1)[0][0]
     unmapped = {
         font
         for font, start in dict(zip(fonts, starts, strict=True)).items()
         if raw.FPDFText_HasUnicodeMapError(handle, start) == 1
     }
     shown = moved(boxes, _as_shown(page))
-    return TextLayer(texts, shown, lines, fonts, unmapped, -round(lean / 90) % 4)
+    return TextLayer(texts, shown, lines, fonts, unmapped, -lean // 90 % 4)
 
 
 def _words(handle: Any, text: str) -> Iterator[tuple[int, str, Box, int, bytes]]:
@@ -89,7 +96,7 @@ def _words(handle: Any, text: str) -> Iterator[tuple[int, str, Box, int, bytes]]
         line += word[-1] in "\n\x02"
 
 
-def _jump(handle: Any, start: int, stop: int, boxes: list[tuple[float, ...]]) -> int | None:
+def _jump(handle: Any, start: int, stop: int, boxes: Sequence[Box]) -> int | None:
     """Where the text leaves its line. pdfium takes a column of short cells for one upright word."""
     tallest, (_, bottom, _, top) = max(box[3] - box[1] for box in boxes), around(boxes)
     if top - bottom < 2 * tallest:
@@ -107,13 +114,24 @@ def _origin(handle: Any, index: int) -> tuple[float, float]:
 
 
 def _by_glyph(handle: Any, start: int, word: str) -> str:
-    """Turning leftward text round, pdfium also turns the letters within a ligature."""
+    """pdfium turns leftward text round: at times not at all, and otherwise within ligatures too."""
     if not reads_leftwards(word):
         return word
     places = range(start, start + len(word))
-    mapped = (index for index in places if not raw.FPDFText_HasUnicodeMapError(handle, index))
-    glyphs = (list(own) for _, own in groupby(mapped, partial(_origin, handle)))
-    return "".join(word[index - start] for glyph in glyphs for index in reversed(glyph))
+    mapped = [index for index in places if not raw.FPDFText_HasUnicodeMapError(handle, index)]
+    glyphs = [list(own) for _, own in groupby(mapped, partial(_origin, handle))]
+    angle = raw.FPDFText_GetCharAngle(handle, start)
+    first, last = (_along(handle, index, angle) for index in (start, places[-1]))
+    rightwards = last > first and all(map(reads_leftwards, (word[0], word[-1])))
+    order = mapped[::-1] if rightwards else [index for glyph in glyphs for index in glyph[::-1]]
+    return "".join(word[index - start] for index in order)
+
+
+def _along(handle: Any, index: int, angle: float) -> float:
+    left, right, bottom, top = edges = [ctypes.c_double() for _ in range(4)]
+    raw.FPDFText_GetCharBox(handle, index, *edges)
+    x, y = left.value + right.value, bottom.value + top.value
+    return x * math.cos(angle) - y * math.sin(angle)
 
 
 def _plain(word: str) -> str:

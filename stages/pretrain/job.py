@@ -58,7 +58,8 @@ def train(
         if not len(dataset):
             raise Failure(f"{name} has no samples; give that split a larger share.")
         if not any(islice(captions_of(dataset), 1000)):
-            raise Failure(f"{name} has no captioned sample.")
+            lacked = "text" if METHODS[settings.method].reads_pages else "captioned sample"
+            raise Failure(f"{name} has no {lacked}.")
     # By content, so that renaming or reordering steps changes nothing.
     names = sorted(
         settings.from_, key=lambda name: (datasets[name].subset.digest, settings.from_[name])

@@ -40,7 +40,9 @@ class RegionTable:
         folder = f"sentences/{digest([REVISION, weights, str(dtype)])}"
         self._counts, self._width = dataset.subset.counts, BOX + SURFACE + encoder.width
         self._firsts = [0, *accumulate(self._counts)]
-        paths = [f"{folder}/{dataset.subset.digest}-{n}" for n in range(len(self._counts))]
+        paths = [
+            f"{folder}/{digest([part.sha256, dataset.split])}" for part in dataset.output.files
+        ]
         self._urls = list(map(storage.url, paths))
         self._starts = lru_cache(CACHED_FILES)(self._read_starts)
         present = storage.sizes(folder)

@@ -103,8 +103,9 @@ def test_an_export_has_shards_text_tables_and_crops(project):
     assert (fields["source"], fields["page"]) == ("a.pdf", 3)
     assert fields["regions"] == [fields["words"][0] | {"words": [0, 1]}]
 
+    project.write("out/text/corrections.txt", "mine")
     pipeline.export(project.file, "data", out)
-    assert not (out / "crops").exists()
+    assert (list(out.glob("crops/*/*")), (out / "text/corrections.txt").read_text()) == ([], "mine")
     project.write("mine/text/essay.txt", "mine")
     with pytest.raises(SettingsError, match="already holds text"):
         pipeline.export(project.file, "data", project.folder / "mine")
@@ -125,6 +126,14 @@ def test_ocr_is_scored_against_annotations(project):
     scores, letters = steps["scores"].metrics, 2 * len(PROSE[0].replace(" ", ""))
     assert (scores["ocr_quality/pages"], scores["ocr_quality/word_f1"]) == (2, 19 / 20)
     assert scores["ocr_quality/character_error"] == 3 / letters
+
+
+def test_an_image_never_takes_its_namesakes_annotation(project):
+    for folder in ("invoice", "memo"):
+        project.write(f"docs/{folder}/001.png", encoded(scan([]), "PNG"))
+    project.write("boxes/invoice/001.txt", "1,2,90,2,90,20,1,20,TOTAL")
+    read(project, annotations="boxes")
+    assert pages(project) == {("invoice/001.png", 1): "TOTAL", ("memo/001.png", 0): "no_annotation"}
 
 
 @pytest.mark.parametrize(

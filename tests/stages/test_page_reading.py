@@ -15,13 +15,13 @@ from stages.ocr.composing import grouped
 from stages.ocr.geometry import moved
 from stages.ocr.reader import PageReader
 from stages.ocr.scoring import count_matches, scores_of
-from stages.ocr.settings import Reading
+from stages.ocr.settings import ReadingSettings
 from stages.shards.pages import Word, layout_of
 from tests.documents import PROSE, pdf, scan, text
 from tests.helpers import encoded
 
 WORDS = " ".join(PROSE).split()
-READER = PageReader(Reading(image_size=1000))
+READER = PageReader(ReadingSettings(image_size=1000))
 
 
 @pytest.fixture
@@ -86,10 +86,10 @@ def test_blank_pages_are_pages(read):
 
 
 def test_each_frame_of_a_fax_is_a_page_with_square_pixels(read):
-    frames = [scan(PROSE[n:][:2], (900, 300)).resize((1800, 300)) for n in (0, 2)]
+    frames = [scan(PROSE[n:][:2], (900, 600)).resize((1800, 600)) for n in (0, 2)]
     fax = encoded(frames[0], "TIFF", save_all=True, append_images=frames[1:], dpi=(200, 100))
     page = read(fax, 2)
-    assert (texts(page, "lines"), page["pages"], page["image"].size) == (PROSE[2:], 2, (1000, 333))
+    assert (texts(page, "lines"), page["pages"], page["image"].size) == (PROSE[2:], 2, (1000, 667))
 
 
 @pytest.mark.parametrize("rotation", [0, 90, 180, 270])
@@ -104,6 +104,31 @@ def test_a_text_layer_lies_on_the_ink_whatever_the_rotation_and_crop(read, rotat
 def test_text_that_cannot_be_seen_is_left_out(read):
     hidden = text(["cropped away"], y=100) + "1 g " + text(["white on white"], y=500)
     assert texts(read(pdf((text(PROSE) + hidden, "/CropBox[0 400 612 792]")))) == WORDS
+
+
+def test_text_that_is_blacked_out_or_typed_over_is_left_out(read):
+    hidden = (
+        text(["Jonathan 42 [SECRET]"], y=500)
+        + "71 498 63 11 re f 138 498 44 11 re f "
+        + text(["old figure"], y=400)
+    )
+    corrected = "1 g 70 396 90 14 re f 0 g " + text(["-"], y=300) + text(["new number"], y=400)
+    assert texts(read(pdf(text(PROSE) + hidden + corrected))) == [*WORDS, "new", "number", "-"]
+
+
+@pytest.mark.parametrize("turn", ["1 0 0 1", ".8 .6 -.6 .8"])
+@pytest.mark.parametrize("body", ["q 450 0 0 320 50 450 cm /I Do Q ", text(PROSE)])
+def test_a_watermark_hides_nothing(read, turn, body):
+    mark = f"q .9 G BT 1 Tr /F 70 Tf {turn} 100 650 Tm (DRAFT) Tj ET Q "
+    found = texts(read(pdf(body + mark, image=scan())))
+    assert len(set(found) & set(WORDS)) >= 0.8 * len(set(WORDS))  # It is drawn over a few.
+
+
+def test_text_on_its_side_stays_one_line(read):
+    aside = "BT /F 14 Tf 0 1 -1 0 40 300 Tm (Printed on 28 April in Paris) Tj ET "
+    assert sorted(texts(read(pdf(text(PROSE) + aside)), "lines")) == sorted(
+        [*PROSE, "Printed on 28 April in Paris"]
+    )
 
 
 def test_a_font_that_lies_is_read_by_ocr_and_odd_words_that_are_true_are_kept(read):
@@ -139,7 +164,7 @@ def test_columns_are_read_one_at_a_time_between_their_title_and_what_follows(rea
     content = (
         text([footer], y=500) + rows + text([title], 130, 700, size=16) + text([heading], y=530)
     )
-    for reader in (READER, PageReader(Reading(text_layer=False))):
+    for reader in (READER, PageReader(ReadingSettings(text_layer=False))):
         page = read(pdf(content), reader=reader)
         assert texts(page, "lines") == [title, *left, *right, heading, footer]
         assert texts(page, "regions")[1:3] == [" ".join(left[:3]), " ".join(left[3:])]
@@ -147,8 +172,8 @@ def test_columns_are_read_one_at_a_time_between_their_title_and_what_follows(rea
 
 def test_a_table_is_read_row_by_row(read):
     rows = [
-        ("Green apples", "3", "4.50"),
-        ("Ripe bananas", "12", "2.10"),
+        ("Large green apples", "3", "4.50"),
+        ("Very ripe bananas", "12", "2.10"),
         ("Dark chocolate", "1", "3"),
     ]
     columns = zip(zip(*rows, strict=True), (72, 250, 400), strict=True)
@@ -158,7 +183,7 @@ def test_a_table_is_read_row_by_row(read):
 
 def test_regions_can_be_sentences(read):
     lines = ["Dr. Lee opened the gates at 6.30 a.m. sharp. Then the", "boats went out. Why not?"]
-    page = read(pdf(text(lines)), reader=PageReader(Reading(regions="sentence")))
+    page = read(pdf(text(lines)), reader=PageReader(ReadingSettings(regions="sentence")))
     assert texts(page, "regions") == [
         "Dr. Lee opened the gates at 6.30 a.m. sharp.",
         "Then the boats went out.",
@@ -200,7 +225,13 @@ def test_annotations_replace_ocr_and_are_scaled_with_the_image(read):
     ]
     page = read(scan([]), annotation=("a.txt", "1,2,90,2,90,20,1,20,TOTAL 1,50\r\n\r\n"))
     assert (texts(page), page["read_by"]) == (["TOTAL", "1,50"], "annotation")
-    for wrong in (("a.json", '{"form": [{"text": "x"}]}'), ("a.json", "{"), ("a.txt", "1,2,x")):
+    for wrong in (
+        ("a.json", '{"form": [{"text": "x"}]}'),
+        ("a.json", "{"),
+        ("a.txt", "1,2,x"),
+        ("a.txt", "0,0,.5,0,.5,.1,0,.1,shares"),
+        ("a.txt", "901,2,990,2,990,20,901,20,outside"),
+    ):
         with pytest.raises(Rejected, match="unreadable_annotation"):
             read(scan([]), annotation=wrong)
 

@@ -9,14 +9,17 @@ import transformers
 from torch.testing import assert_close
 
 import pipeline
+from cluster.storage import read
 from stages.models.method import Regions, Samples
 from stages.models.sentences import SentenceEncoder
 from stages.models.udoc.method import Udoc, alignment
 from stages.models.udoc.quantiser import Quantiser, share_in_use, usage_term
 from stages.models.udoc.regions import BOX, REGION, collate
+from stages.pretrain.pages import RegionTable
+from stages.shards.pages import layout_of
 from tests.documents import scan
 from tests.helpers import encoded
-from tests.models import BERT, TEXTS, TOKENIZER, pages, small_udoc, udoc_gradients
+from tests.models import BERT, CPU, TEXTS, TOKENIZER, pages, small_udoc, udoc_gradients
 
 ALL = tuple(Udoc.loss_weights)
 
@@ -140,6 +143,21 @@ def write_forms(project, folder, count, seed):
         project.write(f"{folder}/{kind}/{number}.png", encoded(scan([], (256, 256)), "PNG"))
         project.write(f"{folder}/{kind}/{number}.json", json.dumps({"form": form}))
     return {"stage": "ocr", "source": folder, "annotations": folder}
+
+
+def test_region_vectors_follow_their_pages_when_another_split_grows(project, monkeypatch):
+    monkeypatch.setattr("stages.ocr.build.PAGES_PER_PART", 3)
+    encoder = SentenceEncoder({"config": BERT}, TOKENIZER)
+    for count in (8, 9, 10, 11):
+        project.define(
+            data=write_forms(project, "forms", count, 0) | {"splits": {"a": 0.5, "b": 0.5}}
+        )
+        project.run()
+        for dataset in (project.dataset(split="a"), project.dataset(split="b")):
+            table = RegionTable(dataset, encoder, CPU, lambda event: None)
+            for number, row in enumerate(dataset.rows()):
+                boxes = [region["box"] for region in layout_of(row.layout)["regions"]]
+                assert (256 * table.values(read(table.span(number)))[:, :BOX]).tolist() == boxes
 
 
 def test_pages_to_a_model_and_its_fine_tuned_scores(project):

@@ -61,7 +61,7 @@ def _described(boxes_T4: Tensor) -> Tensor:
 class GatedLayer(nn.Module):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
-        self.text, self.look = _Reading(width, heads), _Reading(width, heads)
+        self.text, self.look = _CrossAttention(width, heads), _CrossAttention(width, heads)
         self.gate = nn.Sequential(
             linear(2 * width, width // 4), nn.GELU(), linear(width // 4, 2), nn.Sigmoid()
         )
@@ -77,7 +77,7 @@ class GatedLayer(nn.Module):
         return text_TD * (1 + gates_T2[:, :1]), look_TD * (1 + gates_T2[:, 1:])
 
 
-class _Reading(nn.Module):
+class _CrossAttention(nn.Module):
     """One stream attends to the other. Norms come after each sum, as in BERT."""
 
     def __init__(self, width: int, heads: int) -> None:
