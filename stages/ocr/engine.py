@@ -100,6 +100,8 @@ def _skew(strips: Sequence[Strip]) -> float:
     """A steep one needs nearly all lines to agree, since charts slant their labels."""
     long = [strip.angle for strip in strips if strip.length > LONG_STRIP * strip.height]
     skew = float(np.median(long)) if long else 0
+    if len(long) < 3 and abs(skew) < 3 * LEAST_SKEW:  # A line or two can lean by their letters.
+        return 0
     agreeing = [strip for strip in strips if abs(strip.angle - skew) < STEEP / 2]
     return skew if abs(skew) < STEEP or _length(agreeing) > 0.9 * _length(strips) else 0
 

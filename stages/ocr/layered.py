@@ -37,9 +37,12 @@ def read_layered(page: PdfPage, longest: int, engine: Callable[[], "Engine"]) ->
     seen = without_overtyped(layer, shown)
     if not (sound := sound_words(layer, seen, lambda some: engine().read_words(grey, boxes[some]))):
         return None
+    lost = [index for index in set(seen).difference(sound) if WRITING.search(layer.texts[index])]
+    # What lies within a garbled word is part of the garble.
+    within = overlaps(boxes[sound], boxes[lost]).sum(1) > 0.9 * areas(boxes[sound])
+    sound = [index for index, garbled in zip(sound, within, strict=True) if not garbled]
     covering = boxes[sound][thicknesses(boxes[sound]) < WATERMARK_SHARE * max(picture.size)]
     missing, where = ink.outside(covering)
-    lost = [index for index in set(seen).difference(sound) if WRITING.search(layer.texts[index])]
     if lost:
         where = around([*boxes[lost].tolist(), *[where] * bool(missing)])
     elif missing < FEWEST_MISSING_LETTERS:

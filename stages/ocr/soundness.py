@@ -21,7 +21,6 @@ PUNCTUATION = ".,;:!?()[]\"'*\u2018\u2019\u201c\u201d\u00ab\u00bb"
 WORDLIKE = re.compile(r"(?=.*[aeiouy])(?!.*[^aeiouy]{5})[a-z]+")
 NUMBER = re.compile(r"[-+$\u00a3\u20ac]?[\d.,:/\u2013-]+%?")
 PLAUSIBLE_SHARE, SHORTEST_JUDGED, WORDS_TO_CHECK = 0.8, 3, 5
-MOST_LETTERS_PER_SQUARE = 4
 SURE_READING, LEAST_LIKENESS = 0.85, 0.5
 
 
@@ -33,19 +32,13 @@ def sound_words(
     Where a font's words look odd, OCR of a few of them decides for the font.
     """
     by_font = defaultdict(list)
-    sides = (layer.boxes[:, 2:] - layer.boxes[:, :2]).clip(1e-3)
-    room = (MOST_LETTERS_PER_SQUARE * sides.max(1) / sides.min(1)).tolist()
-
-    def is_odd(index: int) -> bool:
-        return len(layer.texts[index]) > room[index] or not _is_plausible(layer.texts[index])
-
     for index in inked:
         by_font[layer.fonts[index]].append(index)
     sound = []
     for font, own in by_font.items():
         judged = [index for index in own if len(layer.texts[index]) >= SHORTEST_JUDGED]
         unmapped = font in layer.unmapped_fonts
-        odd = [index for index in judged if unmapped or is_odd(index)]
+        odd = [index for index in judged if unmapped or not _is_plausible(layer.texts[index])]
         if len(odd) > (1 - PLAUSIBLE_SHARE) * len(judged):
             checked = sorted(odd, key=lambda index: -len(layer.texts[index]))[:WORDS_TO_CHECK]
             if not _agree([layer.texts[index] for index in checked], read(checked)):

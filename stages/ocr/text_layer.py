@@ -124,7 +124,9 @@ def _by_glyph(handle: Any, start: int, word: str) -> str:
     first, last = (_along(handle, index, angle) for index in (start, places[-1]))
     rightwards = last > first and all(map(reads_leftwards, (word[0], word[-1])))
     order = mapped[::-1] if rightwards else [index for glyph in glyphs for index in glyph[::-1]]
-    return "".join(word[index - start] for index in order)
+    letters = (word[index - start] for index in order)
+    # A Latin accent among them is a glyph's number, which pdfium gave for want of its meaning.
+    return "".join(letter for letter in letters if unicodedata.category(letter) != "Sk")
 
 
 def _along(handle: Any, index: int, angle: float) -> float:

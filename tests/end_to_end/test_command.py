@@ -92,7 +92,9 @@ def test_the_demo_learns_and_touches_neither_the_network_nor_the_home_folder(sta
         ]
         return standalone.command(*arguments, "--json", prefix=prefix)
 
-    assert traced("one", "demo", "demo")["steps"]["scores"]["metrics"]["zero_shot/top1"] > 0.9
+    steps = traced("one", "demo", "demo")["steps"]
+    assert steps["scores"]["metrics"]["zero_shot/top1"] > 0.9
+    assert [steps["papers"]["metrics"][name] for name in ("samples", "regions")] == [3, 9]
     traced(
         "two", "run", "demo/digits.yaml", "--set", "model.workers=2", "--set", "model.max_steps=2"
     )
