@@ -9,7 +9,7 @@ import shutil
 import tempfile
 import time
 from collections import Counter
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -51,6 +51,18 @@ def run_stage(source: Path, scratch: Path) -> tuple[Path, float, float]:
     return file, timed([SHARDMILL, "run", file]).seconds, busy_seconds() - before
 
 
+def ask_peer(python: str, peer: str, paths: list[Path]) -> tuple[float, dict[str, list[Word]]]:
+    """With a process for each core, as our stage has, since busy cores slow each other."""
+    cores, script = os.cpu_count() or 1, Path(__file__).with_name("ocr_peer.py")
+    commands = [[python, script, peer, *paths[core::cores]] for core in range(cores)]
+    with ThreadPoolExecutor(cores) as threads:
+        timings = threads.map(partial(timed, environment=KEEP_FREED_MEMORY), commands)
+    replies = [json.loads(timing.output.splitlines()[-1]) for timing in timings]
+    pages = (page for reply in replies for page in reply["pages"].items())
+    words = {name: [Word(*word) for word in own] for name, own in pages}
+    return sum(reply["seconds"] for reply in replies), words
+
+
 def scans(scratch: Path, python: str, peers: list[str]) -> None:
     (blank := scratch / "start").mkdir()
     for path in sorted(data_folder().glob("pdfs/py-pdf/imagemagick-*Decode.pdf")):
@@ -69,10 +81,7 @@ def scans(scratch: Path, python: str, peers: list[str]) -> None:
         ours = {row.source: words_of(row) for row in pipeline.dataset(file, "pages").all_rows()}
         results = {"shardmill": (seconds - start_up, ours)}
         for peer in peers:
-            command = [python, Path(__file__).with_name("ocr_peer.py"), peer, *paths]
-            reply = json.loads(timed(command, KEEP_FREED_MEMORY).output.splitlines()[-1])
-            pages = {page: [Word(*word) for word in own] for page, own in reply["pages"].items()}
-            results[peer] = reply["seconds"], pages
+            results[peer] = ask_peer(python, peer, paths)
         for tool, (spent, pages) in results.items():
             counts = (count_matches(words, truth[Path(page).stem]) for page, words in pages.items())
             scores = ", ".join(f"{k} {v:.3f}" for k, v in scores_of(sum(counts, Counter())).items())

@@ -12,7 +12,7 @@ from stages.ocr.networks import Floats, Grey
 USUAL_PIXELS, MOST_ENLARGEMENT = 750_000, 1.5
 SMALL_PRINT_CORE, CLOSER_LOOK = 4.5, 1.6
 CORE_LOGIT, SURE_SHARE = math.log(0.3 / 0.7), 0.4
-GROWTH = 1.5
+GROWTH, END_GROWTH = 1.5, 1
 
 
 class Strip(NamedTuple):
@@ -73,5 +73,5 @@ def _cores(network: Callable[[Grey], Floats], grey: Grey, scale: float) -> list[
 def _grown(core: Strip, scale: float) -> Strip:
     """The network was trained to mark lines shrunk by about this margin."""
     margin = GROWTH * core.length * core.height / (core.length + core.height)
-    length, height = core.length + margin, core.height + margin
+    length, height = core.length + END_GROWTH * margin, core.height + margin
     return Strip(core.x / scale, core.y / scale, length / scale, height / scale, core.angle)

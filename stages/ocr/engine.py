@@ -16,7 +16,7 @@ from stages.shards.pages import Box, Word
 LEAST_SKEW, STEEP = math.radians(0.7), math.radians(8)
 LONG_STRIP = 4
 """Times its height. A shorter one's angle says little."""
-LEGIBLE, SURE_OF_UP, LINES_TO_TURN_BY = 0.7, 0.88, 8
+LEGIBLE, SURE_OF_UP, LINES_TO_TURN_BY = 0.7, 0.82, 5
 COVERED_SHARE, GAP_MARGIN = 0.6, 64
 
 
@@ -38,9 +38,8 @@ class Engine:
                 return self._read(*self._look(turned), longest)[0]
         scanned, confidence = self._read(picture, grey, strips, longest)
         level = [strip for strip in strips if not _is_vertical(strip)]
-        if confidence < SURE_OF_UP and self._trial(grey, level, True) > max(
-            LEGIBLE, confidence + 0.1
-        ):
+        to_beat = max(LEGIBLE, confidence + 0.1)
+        if confidence < SURE_OF_UP and self._trial(grey, level, True) > to_beat:
             return self._read(*self._look(picture_at(2)), longest)[0]
         return scanned
 
@@ -82,12 +81,10 @@ class Engine:
         readings = iter(self._recogniser.read(grey, [way for own in ways for way in own], onto))
         best = [max((next(readings) for _ in own), key=lambda r: r.confidence) for own in ways]
         runs, unread = [], []
+        largest_letter = min(stored.size) / 4 / abs(onto[0, :2]).max()
         for strip, reading in zip(strips, best, strict=True):
             letters = sum(c.isalnum() for word in reading.words for c in word.text)
-            if (
-                letters < 2
-                and min(strip.length, strip.height) > min(stored.size) / 4 / abs(onto[0, :2]).max()
-            ):
+            if letters < 2 and min(strip.length, strip.height) > largest_letter:
                 continue  # A drawing.
             if reading.confidence >= self._min_confidence:
                 runs.append(reading.words)
