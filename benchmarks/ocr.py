@@ -67,7 +67,7 @@ def scans(scratch: Path, python: str, peers: list[str]) -> None:
     (blank := scratch / "start").mkdir()
     for path in sorted(data_folder().glob("pdfs/py-pdf/imagemagick-*Decode.pdf")):
         shutil.copy(path, blank)  # Enough to load every engine, with next to nothing to read.
-    _, _, start_up = run_stage(blank, scratch)
+    start_up = min(run_stage(blank, scratch)[2] for _ in range(4))
     print(f"our start-up: {start_up:.1f} processor seconds")
     for name, (images, annotations) in SCANS.items():
         paths = sorted((data_folder() / images).iterdir())

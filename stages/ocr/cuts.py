@@ -14,7 +14,7 @@ from stages.ocr.networks import Grey
 COLUMNS_PER_STATE = 8
 ROWS = 48  # The network's own height. Fewer are faster, but lose letters.
 # Time goes with width, so a line gets as much as its strokes need: less for a typewriter's.
-COLUMNS_PER_STROKE, MOST_SQUEEZE, LEAST_SQUEEZE = 12, 0.6, 0.92
+COLUMNS_PER_STROKE, MOST_SQUEEZE, LEAST_SQUEEZE = 12, 0.65, 0.92
 # Few widths, read in order: each change of shape costs as much as a short line, and a new one more.
 WIDTH_RATIO, NARROWEST, WIDEST = 1.3, 32, 6400
 BOX_MARGIN = 0.05

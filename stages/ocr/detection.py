@@ -9,7 +9,7 @@ import numpy as np
 
 from stages.ocr.networks import Floats, Grey
 
-USUAL_PIXELS, MOST_ENLARGEMENT = 600_000, 1.5
+USUAL_PIXELS, MOST_ENLARGEMENT = 750_000, 1.5
 SMALL_PRINT_CORE, CLOSER_LOOK = 4.5, 1.6
 CORE_LOGIT, SURE_SHARE = math.log(0.3 / 0.7), 0.4
 GROWTH, END_GROWTH = 1.5, 0.6
