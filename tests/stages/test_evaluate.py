@@ -28,7 +28,9 @@ class SeesColour:
 
 def trial_of(project, logged, **settings):
     settings = Evaluate.model_validate({"model": "model", "from": "data"} | settings)
-    return Trial(settings, SeesColour(), project.dataset(), torch.device("cpu"), logged.append)
+    trial = Trial(settings, None, {"data": project.dataset()}, torch.device("cpu"), logged.append)
+    trial.model = SeesColour()
+    return trial
 
 
 def test_zero_shot_counts_what_it_should(project):
