@@ -1,4 +1,4 @@
-# Scans and forms to a document model and its scores, in under 20 minutes on two cores.
+# Scans and forms to a document model and its scores, in about 13 minutes on two cores.
 # SHARDMILL_DATA holds funsd/ (Jaume et al. 2019) and scans/{train,test}/CLASS/ (Harley et al. 2015).
 name: documents
 steps:
