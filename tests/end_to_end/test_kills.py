@@ -101,7 +101,7 @@ def test_labels(project):
 def test_pretrain_resumes_bit_for_bit(project, workers):
     project.colours()
     model = {
-        "max_steps": 60,
+        "max_steps": 400 if workers == 1 else 60,  # Enough not to end before it is killed.
         "batch_size": 8,
         "checkpoint_every": 7,
         "workers": workers,
