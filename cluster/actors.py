@@ -24,9 +24,9 @@ class _Holder:
         return self.function(item)
 
 
-def _start(parcel: Parcel[None, Any], cpus: int, overlap: int) -> Any:
+def _start(parcel: Parcel[None, Any], overlap: int, cpus: int, gpus: int = 0) -> Any:
     options: dict[str, Any] = {"max_restarts": RETRIES, "max_task_retries": RETRIES}
-    options |= {"num_cpus": cpus, "max_concurrency": overlap}
+    options |= {"num_cpus": cpus, "num_gpus": gpus, "max_concurrency": overlap}
     holder: Any = ray.remote(**options)(_Holder)
     return holder.remote(parcel)
 
@@ -45,12 +45,17 @@ class Service:
 
 
 def fan_out(
-    parcel: Parcel[None, Any], items: Iterable[Any], most: int, overlap: int
+    parcel: Parcel[None, Any],
+    items: Iterable[Any],
+    most: int,
+    overlap: int,
+    cpus: int = 1,
+    gpus: int = 0,
 ) -> Iterator[Any]:
     waiting = iter(items)
     first = list(islice(waiting, most))
     waiting = chain(first, waiting)
-    actors = [_start(parcel, 1, overlap) for _ in first]
+    actors = [_start(parcel, overlap, cpus, gpus) for _ in first]
     # Only actors that are up get items: on a busy cluster, the others may never get a core.
     starting = {actor.ready.remote(): actor for actor in actors}
     running: dict[Any, Any] = {}

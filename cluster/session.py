@@ -10,6 +10,8 @@ from cluster.worker import Worker
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+MOST_CORES_PER_MODEL = 8
+
 
 class Resources(NamedTuple):
     cpus: int
@@ -54,6 +56,33 @@ class Cluster:
         from cluster import tasks
 
         return tasks.fan_out(tasks.Parcel(function, self.code_folders), items, in_flight)
+
+    def in_order(
+        self, function: Callable[[Item], Result], items: Iterable[Item], spread: bool
+    ) -> Iterator[Result]:
+        """As `map`, in the items' order. Work too small to `spread` is done here, without Ray."""
+        if not spread:
+            yield from map(function, items)
+            return
+        early: dict[int, Result] = {}
+        due = 0
+        for number, result in self.map(lambda p: (p[0], function(p[1])), enumerate(items)):
+            early[number] = result
+            while due in early:
+                yield early.pop(due)
+                due += 1
+
+    def map_on_devices(
+        self, set_up: Callable[[Worker], Callable[[Item], Result]], items: Iterable[Item]
+    ) -> Iterator[Result]:
+        """As `map_with`, for a model: a worker has a GPU if there is any, or several cores."""
+        cpus, gpus, per_node = self.resources()
+        cores = max(1, min(cpus // max(1, gpus), per_node, MOST_CORES_PER_MODEL))
+        worker = Worker(send=lambda message: None, cpus=cores, gpu=0 if gpus else None)
+        from cluster import actors
+
+        maker = self._maker(lambda: set_up(worker))
+        return actors.fan_out(maker, items, gpus or cpus // cores, 1, cores, min(1, gpus))
 
     def map_with(
         self,

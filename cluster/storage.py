@@ -7,7 +7,7 @@ import secrets
 import shutil
 import tempfile
 import urllib.request
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -94,6 +94,10 @@ def read_all(spans: Sequence[Span], read: Callable[[Span], bytes] = read) -> Ite
             yield from threads.map(read, spans[start : start + 8 * REMOTE_READERS])
 
 
+def _sha256(file: Any) -> str:
+    return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 class Draft:
     """A file being written. `stored` describes it once it has been published."""
 
@@ -121,7 +125,7 @@ class Storage:
         return draft.stored
 
     @contextmanager
-    def writing(self, path: str) -> Iterator[Draft]:
+    def writing(self, path: str, checksum: bool = True) -> Iterator[Draft]:
         """Spools to local disk first, since s3fs commits a partial object on an exception."""
         url = self.url(path)
         with self._spool(url) as spool:
@@ -130,7 +134,7 @@ class Storage:
                 yield draft
                 size = file.seek(0, os.SEEK_END)
                 file.seek(0)
-                draft.stored = Stored(path, size, hashlib.file_digest(file, "sha256").hexdigest())
+                draft.stored = Stored(path, size, _sha256(file) if checksum else "")
             if is_local(url):
                 spool.replace(url)
             else:
@@ -170,6 +174,20 @@ class Storage:
         named = ((posixpath.basename(file["name"]), file["size"]) for file in files)
         return {posixpath.join(folder, name): size for name, size in sorted(named)}
 
+    def walk(self, folder: str) -> dict[str, int]:
+        """The size of each file at any depth in a folder, by path in order."""
+        fs, target = filesystem(self.url(folder))
+        found = sorted(fs.find(target, detail=True).items())
+        return {folder + name.removeprefix(target): file["size"] for name, file in found}
+
+    def sha256(self, path: str) -> str | None:
+        """None if the file is missing."""
+        try:
+            with open_file(self.url(path)) as stream:
+                return _sha256(stream)
+        except FileNotFoundError:
+            return None
+
     def exists(self, path: str) -> bool:
         fs, target = filesystem(self.url(path))
         return bool(fs.exists(target))
@@ -195,6 +213,18 @@ class Storage:
                 shutil.rmtree(url)
             else:
                 os.unlink(url)
+
+    def remove_all(self, paths: Iterable[str]) -> None:
+        """In order, so that a record can go before the files that it names."""
+        for path in paths:
+            self.remove(path)
+
+    def prune(self, folders: Iterable[str]) -> None:
+        """Removes the empty folders below these. Object stores have none."""
+        for folder in folders if is_local(self.root) else ():
+            for path, _, _ in os.walk(self.url(folder), topdown=False):
+                with suppress(OSError):
+                    os.rmdir(path)
 
     @staticmethod
     @contextmanager

@@ -14,6 +14,11 @@ CONTROLS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 HEADLINES = ("top1", "top5", "_r1", "_r10")
 
 
+def printable(text: str) -> str:
+    """File names and server replies must not be able to drive the terminal."""
+    return CONTROLS.sub("?", text)
+
+
 def summary(result: StepResult) -> str:
     """The few figures that matter most."""
     metrics = result.metrics
@@ -72,8 +77,7 @@ class Display:
     def _line(self, step: str, status: str, text: str) -> None:
         self._last_line = time.monotonic()
         if not self.quiet:
-            # File names and server replies must not be able to drive the terminal.
-            lines = textwrap.indent(CONTROLS.sub("?", text), " " * (self.width + 11)).lstrip()
+            lines = textwrap.indent(printable(text), " " * (self.width + 11)).lstrip()
             self._write(step.ljust(self.width), status, lines)
 
     def _write(self, name: str, status: str, text: str) -> None:

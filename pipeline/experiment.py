@@ -6,25 +6,26 @@ import os
 import posixpath
 import sqlite3
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from filelock import FileLock
 
 from cluster.errors import Failure
+from pipeline.previews import note_preview
 from pipeline.quiet import MLFLOW_ENVIRONMENT, redact
 from pipeline.spec import Pipeline
 from stages.batching import batched
-from stages.events import Metrics
+from stages.events import Artifact, Metrics
 
 for _name, _value in MLFLOW_ENVIRONMENT.items():
     os.environ.setdefault(_name, _value)
 
 from mlflow import MlflowClient, MlflowException  # noqa: E402
-from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, RunTag  # noqa: E402
+from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, Run, RunTag  # noqa: E402
 
 LEASE_TAG = "shardmill.lease"
 LONGEST_VALUE = 5000
@@ -34,6 +35,7 @@ LONGEST_VALUE = 5000
 class Experiment:
     client: MlflowClient
     id: str
+    pipeline: Pipeline
 
     @classmethod
     def open(cls, pipeline: Pipeline) -> Self:
@@ -43,14 +45,12 @@ class Experiment:
         try:
             if not uri.startswith("sqlite:///"):
                 served = uri.startswith(("http", "databricks"))
-                return cls._find(
-                    uri, pipeline.name, None if served else pipeline.storage.url("artifacts")
-                )
+                return cls._find(pipeline, None if served else pipeline.storage.url("artifacts"))
             database = Path(uri.removeprefix("sqlite:///"))
             database.parent.mkdir(parents=True, exist_ok=True)
             artifacts = (database.parent / "artifacts").as_uri()
             with FileLock(f"{database}.lock"):  # Two processes cannot create the tables at once.
-                experiment = cls._find(uri, pipeline.name, artifacts)
+                experiment = cls._find(pipeline, artifacts)
                 if not pipeline.tracking:
                     experiment._follow_move(database, artifacts)
             return experiment
@@ -59,8 +59,8 @@ class Experiment:
             raise Failure(redact(f"Cannot use MLflow at {uri}: {cause}")) from error
 
     @classmethod
-    def _find(cls, uri: str, name: str, artifacts: str | None) -> Self:
-        client = MlflowClient(uri)
+    def _find(cls, pipeline: Pipeline, artifacts: str | None) -> Self:
+        client, name = MlflowClient(pipeline.tracking_uri), pipeline.name
         if not (found := client.get_experiment_by_name(name)):
             kind = {
                 "mlflow.experimentKind": "custom_model_development"
@@ -72,7 +72,7 @@ class Experiment:
             raise PermissionError(f"the experiment {name} could not be created")
         if found.lifecycle_stage == "deleted":
             client.restore_experiment(found.experiment_id)
-        return cls(client, found.experiment_id)
+        return cls(client, found.experiment_id, pipeline)
 
     def _follow_move(self, database: Path, artifacts: str) -> None:
         """MLflow stores absolute locations, and has no call to change them if the root moves."""
@@ -120,11 +120,30 @@ class Experiment:
             run_id, [DatasetInput(dataset, [InputTag("mlflow.data.context", role)])]
         )
 
-    def log_artifact(self, run_id: str, name: str, data: bytes) -> None:
-        folder, base = posixpath.split(name)
+    def log_artifact(self, run_id: str, artifact: Artifact) -> None:
+        note_preview(self.pipeline, run_id, artifact)
+        folder, base = posixpath.split(artifact.name)
         with tempfile.TemporaryDirectory() as scratch:
-            Path(scratch, base).write_bytes(data)
+            Path(scratch, base).write_bytes(artifact.data)
             self.client.log_artifact(run_id, os.path.join(scratch, base), folder or None)
+
+    def remove_artifact(self, run_id: str, name: str) -> None:
+        from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+
+        if run := self.find_run(run_id):
+            store = get_artifact_repository(run.info.artifact_uri, self.pipeline.tracking_uri)
+            if name in (
+                file.path for file in store.list_artifacts(posixpath.dirname(name) or None)
+            ):
+                store.delete_artifacts(name)
+
+    def find_run(self, run_id: str) -> Run | None:
+        try:
+            return self.client.get_run(run_id)
+        except MlflowException as error:
+            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                raise
+            return None
 
     def end_run(self, run_id: str, status: str, at: float) -> None:
         self.client.set_terminated(run_id, status, int(at * 1000))
@@ -135,6 +154,13 @@ class Experiment:
         query = f"tags.`{LEASE_TAG}` = '{token}' and attributes.status = 'RUNNING'"
         for run in self.client.search_runs(experiments, query):
             self.end_run(run.info.run_id, "KILLED", max(at, run.info.start_time / 1000))
+
+
+def every_page(search: Callable[..., Any]) -> Iterator[Any]:
+    page = search(page_token=None)
+    yield from page
+    while page.token:
+        yield from (page := search(page_token=page.token))
 
 
 def is_passing(error: Exception) -> bool:

@@ -11,6 +11,8 @@ from pipeline.loading import Overrides, load
 from pipeline.planner import finished_output
 from stages.errors import SettingsError
 from stages.settings import Location, Reference
+from stages.shards.dataset import Dataset
+from stages.shards.export import export_dataset
 
 MARKER = ".shardmill-export"
 EXPORTED = re.compile(
@@ -40,24 +42,23 @@ def export(
         raise SettingsError("The shard size must be at least 1.")
     output, stage = finished_output(pipeline, reference), pipeline.step(reference.step).stage
 
-    if crops and not stage.gives_pages:
+    dataset = Dataset(pipeline.storage, output, reference.part) if output.subsets else None
+    has_pages = dataset is not None and dataset.has_pages
+    if crops and not has_pages:
         raise SettingsError(f"{reference.step} has no regions to crop; name an ocr step.")
     target = Storage(Location.parse(os.fspath(folder), os.getcwd()))
     present = target.sizes("")
     earlier = set(filter(EXPORTED.fullmatch, present))
     if MARKER in present:
         earlier.update(target.read(MARKER).decode().split("\0")[1:])
-    elif taken := [*earlier, *filter(target.exists, PAGE_FOLDERS if stage.gives_pages else ())]:
+    elif taken := [*earlier, *filter(target.exists, PAGE_FOLDERS if has_pages else ())]:
         raise SettingsError(f"{folder} already holds {min(taken)}; export to an empty folder.")
     target.write(MARKER, _listing(earlier))
 
-    if stage.produces == "dataset":
-        from stages.shards.dataset import Dataset
-        from stages.shards.export import export_dataset
-
-        dataset = Dataset(pipeline.storage, output, reference.part)
-        names = export_dataset(dataset, target, shard_size or getattr(stage, "shard_size", 10_000))
-        if stage.gives_pages:
+    if dataset is not None:
+        size = shard_size or getattr(stage, "shard_size", None) or 10_000
+        names = export_dataset(dataset, target, size)
+        if has_pages:
             from stages.ocr.export import export_pages
 
             names += export_pages(dataset, target, crops)

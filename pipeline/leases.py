@@ -1,21 +1,24 @@
-"""Tells a run that is going on from one that was killed."""
+"""Says who is using a root, and tells a command that is going on from one that was killed.
+
+Each side writes its own lease before it looks for the other's, so at least one sees the other.
+"""
 
 import socket
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 import psutil
 
 from cluster.errors import Failure
-from cluster.storage import unique_name
+from cluster.storage import Storage, unique_name
 from pipeline.spec import Pipeline
-from stages.hashing import digest
-from stages.output import Record, parse
+from stages.output import Record, overwrite, read_records
 
 RENEW_SECONDS = 30
 STALE_SECONDS = 600
+POLL_SECONDS = 0.5
 
 
 class Lease(Record):
@@ -25,14 +28,18 @@ class Lease(Record):
     pid: int
     process_started: float
     renewed: float
+    removing: bool = False
+    """Its holder is removing data, and no step may start meanwhile."""
+    ended: bool = False
+    """Left behind for a later command, since MLflow lacks the end of its run."""
 
     @property
     def path(self) -> str:
-        return f"leases/{self.token}.json"
+        return f"leases/{self.token}{'-ended' * self.ended}.json"
 
     def is_abandoned(self) -> bool:
-        if self.host != socket.gethostname():
-            return time.time() - self.renewed > STALE_SECONDS
+        if self.ended or self.host != socket.gethostname():
+            return self.ended or time.time() - self.renewed > STALE_SECONDS
         try:
             process = psutil.Process(self.pid)
             another = abs(process.create_time() - self.process_started) > 5
@@ -40,31 +47,31 @@ class Lease(Record):
         except psutil.NoSuchProcess:
             return True
 
+    def write(self, storage: Storage, **changes: object) -> None:
+        changed = self.model_copy(update={"renewed": time.time(), **changes})
+        overwrite(storage, changed.path, changed)
+
 
 @contextmanager
-def hold_lease(pipeline: Pipeline) -> Iterator[Lease]:
-    """Keeps a lease fresh. It stays behind unless the holder removes it."""
+def hold_lease(pipeline: Pipeline, removing: bool = False) -> Iterator[Lease]:
     process = psutil.Process()
     lease = Lease(
         token=unique_name(),
-        tracking=digest(pipeline.tracking),
+        tracking=pipeline.tracking_digest,
         host=socket.gethostname(),
         pid=process.pid,
         process_started=process.create_time(),
         renewed=time.time(),
+        removing=removing,
     )
     released = threading.Event()
-
-    def write() -> None:
-        renewed = lease.model_copy(update={"renewed": time.time()})
-        pipeline.storage.write(lease.path, renewed.model_dump_json().encode())
 
     def renew() -> None:
         while not released.wait(RENEW_SECONDS):
             with suppress(Exception):  # The store may be back in time for the next renewal.
-                write()
+                lease.write(pipeline.storage)
 
-    write()
+    lease.write(pipeline.storage)
     renewer = threading.Thread(target=renew, daemon=True)
     renewer.start()
     try:
@@ -72,16 +79,31 @@ def hold_lease(pipeline: Pipeline) -> Iterator[Lease]:
     finally:
         released.set()
         renewer.join()
+        pipeline.storage.remove(lease.path)
+
+
+def live_leases(storage: Storage, *own: Lease) -> list[Lease]:
+    """Those of other commands."""
+    tokens = {lease.token for lease in own}
+    return [x for x in _leases(storage) if x.token not in tokens and not x.is_abandoned()]
+
+
+def wait_for_removals(storage: Storage, tell: Callable[[], None]) -> None:
+    while any(lease.removing for lease in live_leases(storage)):
+        tell()
+        time.sleep(POLL_SECONDS)
 
 
 def close_abandoned_runs(pipeline: Pipeline) -> None:
     """Marks as KILLED the MLflow runs whose process ended without a word."""
-    for path in pipeline.storage.records("leases"):
-        # Another command may have come first, and a server that is down can wait for the next.
-        with suppress(FileNotFoundError, Failure):
-            lease = parse(Lease, pipeline.storage.read(path))
-            if lease.tracking == digest(pipeline.tracking) and lease.is_abandoned():
-                from pipeline.experiment import Experiment
+    for lease in _leases(pipeline.storage):
+        if lease.tracking == pipeline.tracking_digest and lease.is_abandoned():
+            from pipeline.experiment import Experiment
 
+            with suppress(Failure):  # A server that is down can wait for the next command.
                 Experiment.open(pipeline).close_runs(lease.token, lease.renewed)
-                pipeline.storage.remove(path)
+                pipeline.storage.remove(lease.path)
+
+
+def _leases(storage: Storage) -> list[Lease]:
+    return list(read_records(storage, Lease, storage.records("leases")).values())

@@ -165,9 +165,17 @@ def _check_inputs(pipeline: Pipeline) -> None:
 
 
 def check_split(pipeline: Pipeline, reference: Reference, setting: str | None = None) -> None:
-    step = pipeline.step(reference.step)
-    while (splits := step.stage.split_names()) is None:
-        step = pipeline.steps[step.needs[0]]
+    splits = _splits_of(pipeline, pipeline.step(reference.step))
     if reference.part and reference.part not in splits:
         remedy = suggest(reference.part, splits) if splits else "It has no splits."
         raise SettingsError(f"{reference.step} has no split {reference.part}. {remedy}", setting)
+
+
+def _splits_of(pipeline: Pipeline, step: Step) -> list[str]:
+    if (own := step.stage.split_names()) is not None:
+        return own
+    references = step.stage.values_of(Reference)
+    inputs = (
+        pipeline.steps[ref.step] for setting, ref in references if setting == references[0][0]
+    )
+    return list(dict.fromkeys(name for earlier in inputs for name in _splits_of(pipeline, earlier)))

@@ -1,7 +1,8 @@
 """A step's identity, and the manifest that says it is done."""
 
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -35,6 +36,25 @@ class Manifest(Record):
     finished_at: float
     run_id: str | None
     parent_run_id: str | None
+    former: tuple[dict[str, str], ...] = ()
+    """Its `digests` before each takedown. A forgotten row's `detail` is a place in this list."""
+
+    @property
+    def digests(self) -> dict[str, str]:
+        """By split, with the whole under the empty name."""
+        return {"": self.output.digest} | {n: s.digest for n, s in self.output.subsets.items()}
+
+    @property
+    def is_a_model(self) -> bool:
+        return any(file.name == "model.safetensors" for file in self.output.files)
+
+
+def is_manifest(path: str) -> bool:
+    return bool(re.fullmatch(r"steps/\w+/manifest-\d+\.json", path))
+
+
+def digest_of_files(contents: Iterable[tuple[str, str]]) -> str:
+    return digest_of_text("".join(f"{name}\0{content}\0" for name, content in contents))
 
 
 def recipe_of(step: Step, files: Files, inputs: Mapping[str, Output]) -> Recipe:
@@ -43,7 +63,7 @@ def recipe_of(step: Step, files: Files, inputs: Mapping[str, Output]) -> Recipe:
             case Reference():
                 return step.stage.input_digest(value, inputs[value.step])
             case Location():
-                return "files"
+                return value.portable
             case BaseModel():
                 return portable(dict(value))
             case dict():
@@ -60,7 +80,7 @@ def recipe_of(step: Step, files: Files, inputs: Mapping[str, Output]) -> Recipe:
         key: portable(getattr(stage, keys[key])) for key in stage.chosen().keys() - stage.incidental
     }
     sources = {
-        setting: digest_of_text("".join(f"{file.name}\0{file.content}\0" for file in listed))
+        setting: digest_of_files((file.name, file.content) for file in listed)
         for setting, listed in files.items()
     }
     return Recipe(
@@ -75,33 +95,36 @@ class Slot:
     storage: Storage
     folder: str
     manifests: int
-    done: Manifest | None
-    """The latest manifest, if all of its files are whole."""
+    latest: Manifest | None
+    is_whole: bool
+
+    @property
+    def done(self) -> Manifest | None:
+        return self.latest if self.is_whole else None
 
     def commit(self, manifest: Manifest) -> Manifest:
         return commit(self.storage, f"{self.folder}/manifest-{self.manifests:04}.json", manifest)
 
 
-def slot_for(storage: Storage, recipe: Recipe) -> Slot:
-    folder = f"steps/{recipe.identity}"
-    paths = [path for path in storage.records(folder) if "/manifest-" in path]
+def slot_for(storage: Storage, identity: str) -> Slot:
+    folder = f"steps/{identity}"
+    paths = list(filter(is_manifest, storage.records(folder)))
     latest = parse(Manifest, storage.read(paths[-1])) if paths else None
-    if latest and storage.damaged([*latest.output.files, *latest.output.tars]):
-        latest = None
-    return Slot(storage, folder, len(paths), latest)
+    is_whole = bool(latest and not storage.damaged(latest.output.stored))
+    return Slot(storage, folder, len(paths), latest, is_whole)
 
 
 def remember(pipeline: Pipeline, step: Step, recipe: Recipe) -> None:
     """Notes what a step last was, which serves only to tell the user what changed."""
     if last_recipe(pipeline, step) != recipe:
-        pipeline.storage.write(_note_path(pipeline, step), recipe.model_dump_json().encode())
+        pipeline.storage.write(note_path(pipeline, step.name), recipe.model_dump_json().encode())
 
 
 def last_recipe(pipeline: Pipeline, step: Step) -> Recipe | None:
     with suppress(FileNotFoundError, ValueError):
-        return Recipe(**json.loads(pipeline.storage.read(_note_path(pipeline, step))))
+        return Recipe(**json.loads(pipeline.storage.read(note_path(pipeline, step.name))))
     return None
 
 
-def _note_path(pipeline: Pipeline, step: Step) -> str:
-    return f"latest/{digest([pipeline.name, step.name])}.json"
+def note_path(pipeline: Pipeline, step: str) -> str:
+    return f"latest/{digest([pipeline.name, step])}.json"

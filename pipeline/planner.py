@@ -2,13 +2,14 @@
 
 import os
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from pipeline.inventory import list_sources, with_contents
 from pipeline.leases import close_abandoned_runs
 from pipeline.loading import Overrides, check_split, load
 from pipeline.manifests import Recipe, Slot, last_recipe, recipe_of, slot_for
 from pipeline.spec import Pipeline, Step
+from pipeline.upkeep.pending import finish_takedowns
 from stages.errors import SettingsError
 from stages.output import Output
 from stages.settings import Reference
@@ -27,15 +28,19 @@ def plan(
     """Checks a pipeline and its sources, and does none of its work."""
     pipeline = load(file, overrides)
     close_abandoned_runs(pipeline)
-    return survey(pipeline, until)[0]
+    return survey(pipeline, until).planned
 
 
-def survey(
-    pipeline: Pipeline, until: str | None
-) -> tuple[dict[str, PlannedStep], dict[str, Output]]:
-    """The plan, and the outputs of the steps that are done."""
-    planned: dict[str, PlannedStep] = {}
-    outputs: dict[str, Output] = {}
+class Survey(NamedTuple):
+    planned: dict[str, PlannedStep]
+    outputs: dict[str, Output]
+    """Of the steps that are done."""
+    identities: dict[str, str]
+    """Of those, and of the steps that could run next."""
+
+
+def survey(pipeline: Pipeline, until: str | None) -> Survey:
+    planned, outputs, identities = found = Survey({}, {}, {})
     for step in pipeline.until(until):
         files = list_sources(pipeline, step)
         if waiting := [name for name in step.needs if name not in outputs]:
@@ -44,14 +49,15 @@ def survey(
             reason = "new"  # In an empty root, which saves reading every file.
         else:
             recipe = recipe_of(step, with_contents(pipeline, step, files, remember=False), outputs)
-            slot = slot_for(pipeline.storage, recipe)
+            slot = slot_for(pipeline.storage, recipe.identity)
+            identities[step.name] = recipe.identity
             if slot.done:
                 outputs[step.name] = slot.done.output
             reason = "unchanged" if slot.done else why_it_runs(pipeline, step, recipe, slot)
         planned[step.name] = PlannedStep(
             step.stage_name, "reuse" if step.name in outputs else "run", reason
         )
-    return planned, outputs
+    return found
 
 
 def why_it_runs(pipeline: Pipeline, step: Step, recipe: Recipe, slot: Slot) -> str:
@@ -75,7 +81,8 @@ def why_it_runs(pipeline: Pipeline, step: Step, recipe: Recipe, slot: Slot) -> s
 
 def finished_output(pipeline: Pipeline, reference: Reference) -> Output:
     check_split(pipeline, reference)
-    planned, outputs = survey(pipeline, reference.step)
+    finish_takedowns(pipeline)
+    planned, outputs, _ = survey(pipeline, reference.step)
     if reference.step not in outputs:
         reason = planned[reference.step].reason
         raise SettingsError(

@@ -1,12 +1,19 @@
 """Models named as `models:/NAME@ALIAS` or `models:/NAME/VERSION`."""
 
 import tempfile
+from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
+from urllib.parse import unquote
 
+from cluster.storage import Storage
 from pipeline.spec import Pipeline
 from stages.errors import SettingsError
 from stages.hashing import digest
+
+if TYPE_CHECKING:
+    from pipeline.catalog import Catalog
 
 PREFIX = "models:/"
 
@@ -39,3 +46,38 @@ def pin(pipeline: Pipeline, name: str) -> str:
     except MlflowException as error:
         raise SettingsError(f"cannot get {name}: {error.message}") from error
     return str(next((path.parent for path in folder.rglob("model.safetensors")), folder))
+
+
+def versions_by_result(pipeline: Pipeline, catalog: "Catalog") -> dict[str, list[str]]:
+    """The registered versions of the root's models, as `models:/NAME/VERSION`, by manifest.
+
+    A version is recognised by the run that it names, or by where its files came from.
+    """
+    from pipeline.experiment import Experiment, every_page
+
+    by_sign = defaultdict[str | None, list[str]](list)
+    for path, manifest in catalog.manifests.items():
+        if manifest.is_a_model:
+            weights, identity = manifest.output.files[0].sha256, path.split("/")[1]
+            for sign in {manifest.run_id, manifest.parent_run_id, weights, identity} - {None}:
+                by_sign[sign].append(path)
+    experiment, found = Experiment.open(pipeline), defaultdict[str, list[str]](list)
+    for version in every_page(experiment.client.search_model_versions):
+        run = experiment.find_run(version.run_id) if version.run_id else None
+        built_by = run.data.tags.get("shardmill.built_by") if run else None
+        signs = [
+            *version.source.split("/"),
+            _local_weights(version.source),
+            built_by,
+            version.run_id,
+        ]
+        for path in next((by_sign[sign] for sign in signs if sign in by_sign), ()):
+            found[path].append(f"{PREFIX}{version.name}/{version.version}")
+    return dict(found)
+
+
+def _local_weights(source: str) -> str | None:
+    folder = Path(unquote(source.removeprefix("file://")))
+    for path in folder.rglob("model.safetensors") if folder.is_absolute() else ():
+        return Storage(str(path.parent)).sha256(path.name)
+    return None

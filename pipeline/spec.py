@@ -7,6 +7,7 @@ from pathlib import Path
 from cluster.storage import Storage, is_local
 from pipeline.document import Document
 from stages.errors import SettingsError, suggest
+from stages.hashing import digest
 from stages.settings import Reference
 from stages.stage import Stage
 
@@ -45,14 +46,19 @@ class Pipeline:
     def tracking_uri(self) -> str:
         return self.tracking or f"sqlite:///{self.local_state / 'mlflow.db'}"
 
+    @property
+    def tracking_digest(self) -> str:
+        """Tells one tracking store from another, and holds no secret."""
+        return digest(self.tracking)
+
     def step(self, name: str) -> Step:
         if name not in self.steps:
             raise SettingsError(f"There is no step {name}. {suggest(name, self.steps)}")
         return self.steps[name]
 
-    def until(self, name: str | None) -> list[Step]:
-        """A step and all that it needs; every step if none is named."""
-        wanted = set(self.steps if name is None else [self.step(name).name])
+    def until(self, *names: str | None) -> list[Step]:
+        """Some steps and all that they need; every step if none is named."""
+        wanted = {self.step(name).name for name in names if name is not None} or set(self.steps)
         for step in reversed(self.steps.values()):
             if step.name in wanted:
                 wanted.update(step.needs)

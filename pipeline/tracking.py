@@ -2,13 +2,12 @@
 
 import time
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from pipeline.courier import Courier
-from pipeline.leases import Lease, hold_lease
+from pipeline.leases import Lease
 from pipeline.manifests import Recipe
 from pipeline.results import StepResult
 from pipeline.spec import Pipeline, Step
@@ -51,7 +50,7 @@ class TrackedRun:
             self._last_step = max(self._last_step, event.step)
             self._metrics.append((event, now))
         elif isinstance(event, Artifact):
-            self.send(lambda e, run: e.log_artifact(run, event.name, event.data))
+            self.send(lambda e, run: e.log_artifact(run, event))
         if now - self._flushed >= FLUSH_SECONDS:
             self._flush()
 
@@ -82,11 +81,10 @@ class TrackedRun:
 class Tracker:
     """Holds everything back until a step has work to do, so an idle run never imports MLflow."""
 
-    def __init__(self, pipeline: Pipeline, warn: Callable[[str], None]) -> None:
-        self._pipeline, self._warn = pipeline, warn
+    def __init__(self, pipeline: Pipeline, lease: Lease, warn: Callable[[str], None]) -> None:
+        self._pipeline, self._lease, self._warn = pipeline, lease, warn
         self._courier = Courier(pipeline, warn)
-        self._lease: Lease | None = None
-        self._holding = ExitStack()
+        self._started = False
         self._parent = TrackedRun(self._courier, pipeline.name, self._tags)
         self._runs = [self._parent]
 
@@ -94,27 +92,25 @@ class Tracker:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *error: object) -> None:
-        if not self._lease:
+        if not self._started:
             return
         interrupted = kind is not None and not issubclass(kind, Exception)
         for run in reversed(self._runs):
             run.end("KILLED" if interrupted else "FAILED")
-        with self._holding:
-            delivered = self._courier.close(1 if interrupted else PATIENCE_SECONDS)
-        if delivered or self._courier.opened.exception():
-            self._pipeline.storage.remove(self._lease.path)
-        else:
+        delivered = self._courier.close(1 if interrupted else PATIENCE_SECONDS)
+        if not delivered and not self._courier.opened.exception():
+            self._lease.write(self._pipeline.storage, ended=True)
             self._warn(
                 "MLflow is still down, and lacks the end of this run. The results are stored."
             )
 
     @property
     def run_id(self) -> str | None:
-        return self._parent.id if self._lease else None
+        return self._parent.id if self._started else None
 
     def start(self, step: Step, inputs: Mapping[str, Output], recipe: Recipe) -> TrackedRun:
-        if not self._lease:
-            self._lease = self._holding.enter_context(hold_lease(self._pipeline))
+        if not self._started:
+            self._started = True
             self._courier.start()
             if self._pipeline.tracking:  # The embedded database opens while Ray starts.
                 self._courier.opened.result()
@@ -163,7 +159,6 @@ class Tracker:
     def _tags(self) -> dict[str, str]:
         from pipeline.experiment import LEASE_TAG
 
-        assert self._lease
         return {
             LEASE_TAG: self._lease.token,
             "shardmill.version": version("shardmill"),

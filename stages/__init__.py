@@ -5,6 +5,7 @@ STAGES = {
     "ingest": "stages.ingest.stage:Ingest",
     "labels": "stages.labels.stage:Labels",
     "ocr": "stages.ocr.stage:Ocr",
+    "curate": "stages.curate.stage:Curate",
     "pretrain": "stages.pretrain.stage:Pretrain",
     "evaluate": "stages.evaluate.stage:Evaluate",
 }

@@ -1,6 +1,6 @@
 """What a stage can log. The driver shows it to the user and carries it to MLflow."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 
@@ -12,6 +12,8 @@ class Metrics(NamedTuple):
 class Artifact(NamedTuple):
     name: str
     data: bytes
+    shows: Sequence[str] = ()
+    """The `key` or `sha256` of each sample in it, so that `forget` can find it."""
 
 
 class Progress(NamedTuple):

@@ -9,13 +9,14 @@ from cluster.errors import Failure
 from cluster.listing import File
 from cluster.storage import Span, read
 from stages.errors import SettingsError
+from stages.hashing import digest
 from stages.settings import Location, Reference
 from stages.stage import Context, files_at
 
 if TYPE_CHECKING:
     from stages.models.method import Method
 
-MODEL_FILES = ("config.json", "model.safetensors", "tokenizer.json")
+MODEL_FILES = ("model.safetensors", "config.json", "tokenizer.json")
 
 
 def _kind(value: object) -> str:
@@ -56,6 +57,16 @@ def place_of(name: str, context: Context) -> ModelPlace:
     if isinstance(name, Location):
         return {file: posixpath.join(name, file) for file in MODEL_FILES}
     return name.removeprefix("hf:")
+
+
+def digest_of_model(name: str, context: Context, setting: str) -> str:
+    """The same for a step's model and for its export."""
+    if isinstance(name, Reference):
+        return context.inputs[name.step].digest
+    if isinstance(name, Location):
+        contents = {file.name: file.content for file in context.files[setting]}
+        return digest([contents[file].removeprefix("sha256:") for file in MODEL_FILES])
+    return digest(name)
 
 
 def load_from(place: ModelPlace) -> "Method":

@@ -1,12 +1,13 @@
 """What a finished step leaves behind."""
 
+from collections.abc import Sequence
 from typing import Any, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict
 from pydantic_core import from_json
 
 from cluster.errors import Failure
-from cluster.storage import Storage, Stored
+from cluster.storage import Span, Storage, Stored, read, read_all
 
 FORMAT = 1
 
@@ -34,6 +35,26 @@ def commit(storage: Storage, path: str, record: AnyRecord) -> AnyRecord:
     return parse(type(record), storage.create(path, record.model_dump_json().encode()))
 
 
+def read_records(
+    storage: Storage, kind: type[AnyRecord], paths: Sequence[str]
+) -> dict[str, AnyRecord]:
+    """By path. One that another command removes meanwhile is left out."""
+    found = read_all([Span(storage.url(path)) for path in paths], _read_if_there)
+    return {path: parse(kind, data) for path, data in zip(paths, found, strict=True) if data}
+
+
+def _read_if_there(span: Span) -> bytes:
+    try:
+        return read(span)
+    except FileNotFoundError:
+        return b""
+
+
+def overwrite(storage: Storage, path: str, record: Record) -> None:
+    """For a record that only one process at a time may write."""
+    storage.write(path, record.model_dump_json().encode())
+
+
 class Subset(BaseModel):
     """The kept samples of a dataset, or of one of its splits."""
 
@@ -51,6 +72,10 @@ class Output(BaseModel):
     tars: list[Stored] = []
     subsets: dict[str, Subset] = {}
     """A dataset's splits by name, with the whole under the empty name."""
+
+    @property
+    def stored(self) -> list[Stored]:
+        return [*self.files, *self.tars]
 
     def with_metrics(self, **metrics: float) -> Self:
         return self.model_copy(update={"metrics": self.metrics | metrics})

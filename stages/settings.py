@@ -3,9 +3,9 @@
 import os
 import re
 from collections.abc import Iterator
-from typing import Any, Self, cast
+from typing import Annotated, Any, Self, cast
 
-from pydantic import BaseModel, ConfigDict, ValidationInfo
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationInfo
 from pydantic_core import core_schema
 
 
@@ -55,6 +55,11 @@ class Location(_Marked):
             return cls(text.rstrip("/"))
         return cls(os.path.normpath(os.path.join(folder, os.path.expanduser(text))))
 
+    @property
+    def portable(self) -> str:
+        """What stands for it in a step's identity, beside the content of its files."""
+        return "files"
+
 
 class Reference(_Marked):
     """An earlier step, or one split of it as STEP.SPLIT."""
@@ -100,3 +105,6 @@ def listed_items(text: str) -> list[str]:
 def as_list(value: object) -> object:
     """Lets a list of one be written without brackets."""
     return [value] if isinstance(value, str) else value
+
+
+Words = Annotated[tuple[str, ...], BeforeValidator(as_list)]

@@ -1,7 +1,7 @@
 """What a stage is, and what it is given."""
 
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, ClassVar, Literal, TypeVar
 
@@ -22,6 +22,15 @@ Leaf = TypeVar("Leaf")
 
 
 @dataclass(frozen=True)
+class Redo:
+    """What to do again, though a finished run accepted it."""
+
+    failures: bool = False
+    """The samples that failed in a passing way."""
+    tars: frozenset[str] = frozenset()
+
+
+@dataclass(frozen=True)
 class Context:
     storage: Storage
     cluster: Cluster
@@ -32,8 +41,9 @@ class Context:
     """The outputs of the steps that the settings refer to, by step name."""
     files: Mapping[str, list[File]] = field(default_factory=dict)
     """What `Stage.source_files` listed, each with its content hash."""
-    retry_failures: bool = False
-    """Try again the samples that failed in a passing way, even if a finished run accepted that."""
+    redo: Redo = field(default_factory=Redo)
+    training_data: "Callable[[str], list[Dataset] | None]" = lambda model_digest: None
+    """What a model, and those that it started from, trained on. None if the root does not know."""
     attempt: str = field(default_factory=unique_name)
 
     def path(self, name: str) -> str:
@@ -94,6 +104,10 @@ class Stage(Settings):
     def split_names(self) -> list[str] | None:
         """The splits that later steps may name, or None if they are those of its input."""
         return []
+
+    def stores_shards(self) -> bool:
+        """Whether it writes tars of its own, rather than an index into those of its input."""
+        return False
 
     def values_of(self, kind: type[Leaf]) -> list[tuple[str, Leaf]]:
         """Each value of a type among the settings, with the setting that holds it."""

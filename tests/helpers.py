@@ -75,6 +75,19 @@ class Project:
             for offset, (name, colour) in enumerate(COLOURS.items()):
                 self.write(f"{folder}/{name}/{number}.png", picture(3 * number + offset, colour))
 
+    def captioned(self, captions, folder="photos", start=0, **options):
+        """A scene for each caption, named by its number."""
+        for number, caption in enumerate(captions, start):
+            self.write(f"{folder}/{number}.jpg", scene(number, **options))
+            self.write(f"{folder}/{number}.txt", caption)
+
+    def curate(self, **settings):
+        """Ingests `photos` and curates it. Returns the rows by source, rejected ones included."""
+        raw = {"stage": "ingest", "source": "photos"} | settings.pop("raw", {})
+        self.define(raw=raw, data={"stage": "curate", "from": "raw"} | settings)
+        self.result = self.run()
+        return self.rows()
+
     def define(self, head=None, **steps):
         for settings in steps.values():
             if "from_" in settings:
@@ -145,3 +158,12 @@ def captions(rows):
 
 def classes(rows):
     return {source: list(row.classes) for source, row in rows.items() if not row.reason}
+
+
+def scene(seed, size=(160, 120), format="JPEG", **options):
+    """A picture with structure at every scale, as a photo has. The seed alone decides it."""
+    rng = np.random.default_rng(seed)
+    layers = [Image.fromarray(rng.integers(0, 256, (n, n, 3), np.uint8)) for n in (3, 7, 18)]
+    large = [np.asarray(layer.resize((320, 240), Image.Resampling.BICUBIC)) for layer in layers]
+    whole = Image.fromarray(np.mean(large, 0).astype("uint8"))
+    return encoded(whole.resize(size, Image.Resampling.LANCZOS), format, **options)

@@ -1,50 +1,30 @@
 """Each command parses its arguments, makes one Python call and prints the result."""
 
 import shlex
-import shutil
 import sys
 import threading
-from collections.abc import Sequence
 from contextlib import redirect_stdout, suppress
 from dataclasses import asdict
 from json import dumps
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
-from cyclopts import App, Parameter
+from cyclopts import Parameter
 
 import pipeline
-from stages.errors import SettingsError
-
-if TYPE_CHECKING:
-    from pipeline.results import RunResult
-
-Json = Annotated[
-    bool, Parameter(help="Print one JSON object, and nothing else, on standard output.")
-]
-Set = Annotated[
-    list[str] | None, Parameter(help="Override a setting, as STEP.KEY=VALUE. Repeatable.")
-]
-Until = Annotated[str | None, Parameter(help="Only this step and those that it needs.")]
-Address = Annotated[str | None, Parameter(help="A Ray cluster to use, not a private one.")]
-File = Annotated[Path, Parameter(help="The pipeline file.")]
-
-
-def _version() -> str:
-    from importlib.metadata import version
-
-    return version("shardmill")
-
-
-app = App(
-    name="shardmill",
-    help="Raw images, alt-text and labels in; an evaluated model out.",
-    version=_version,
-    default_parameter=Parameter(negative=(), show_default=False, json_list=False),
-    help_format="plaintext",
-    result_action="return_value",
-    suppress_keyboard_interrupt=False,
+from pipeline.cli.app import (
+    Address,
+    File,
+    Json,
+    Set,
+    Until,
+    app,
+    conclude,
+    overrides_of,
+    own_command,
+    table,
 )
+from stages.errors import SettingsError
 
 
 @app.command
@@ -60,27 +40,37 @@ def demo(
 
     result = pipeline.demo(folder)
     if not json and result.ok:
-        command, file = _own_command(), shlex.quote(str(folder / FILE_NAME))
+        command, file = own_command(), shlex.quote(str(folder / FILE_NAME))
         rows = [(name, step.status, summary(step)) for name, step in result.steps.items()]
-        print(f"\n{_table([('step', 'status', 'result'), *rows])}\n")
-        print(_table([
+        print(f"\n{table([('step', 'status', 'result'), *rows])}\n")
+        print(table([
             ("The pipeline:", file),
             ("Curves and pictures:", f"{command} ui {file}"),
             ("Retrain:", f"{command} run {file} --set model.lr=0.004"),
         ]))  # fmt: skip
-    return _conclude(result, json)
+    return conclude(result, json)
+
+
+@app.command
+def init(
+    *paths: Annotated[str, Parameter(help="Folders, tables of images or URLs, shards or crawls.")],
+    file: Annotated[Path, Parameter(help="The pipeline file to write.")] = Path("pipeline.yaml"),
+    json: Json = False,
+) -> None:
+    """Look at your data, and write a pipeline file that runs as it is."""
+    text = pipeline.init(*paths, file=file)
+    print(dumps({"file": str(file), "text": text}) if json else text)
+    print(f"Wrote it. Next: {own_command()} run {shlex.quote(str(file))}", file=sys.stderr)
 
 
 @app.command
 def plan(file: File, /, *, set: Set = None, until: Until = None, json: Json = False) -> None:
     """Show what would run, what would be reused, and why."""
-    steps = pipeline.plan(file, overrides=_overrides(set), until=until)
+    steps = pipeline.plan(file, overrides=overrides_of(set), until=until)
     if json:
         print(dumps({"steps": {name: asdict(step) for name, step in steps.items()}}))
     else:
-        print(
-            _table([(name, step.stage, step.action, step.reason) for name, step in steps.items()])
-        )
+        print(table([(name, step.stage, step.action, step.reason) for name, step in steps.items()]))
 
 
 @app.command
@@ -95,10 +85,10 @@ def run(
 ) -> int:
     """Run what is out of date."""
     with redirect_stdout(sys.stderr):  # A user's stage may print.
-        result = pipeline.run(file, overrides=_overrides(set), until=until, address=address)
+        result = pipeline.run(file, overrides=overrides_of(set), until=until, address=address)
     if not json and any(step.status == "ran" for step in result.steps.values()):
-        print(f"See it in MLflow: {_own_command()} ui {shlex.quote(str(file))}", file=sys.stderr)
-    return _conclude(result, json)
+        print(f"See it in MLflow: {own_command()} ui {shlex.quote(str(file))}", file=sys.stderr)
+    return conclude(result, json)
 
 
 @app.command
@@ -110,16 +100,21 @@ def reprocess(
     failed: Annotated[
         bool, Parameter(help="Only the samples that failed in a passing way.")
     ] = False,
+    shards: Annotated[str, Parameter(help="Whole shards by number, such as 3,7.")] = "",
     set: Set = None,
     address: Address = None,
     json: Json = False,
 ) -> int:
-    """Ask again for a step's failed samples."""
+    """Redo chosen shards of a step, or ask again for its failed samples."""
+    words = shards.replace(",", " ").split()
+    if not all(word.isdecimal() for word in words):
+        raise SettingsError(f"--shards {shards}: write numbers, such as 3,7.")
+    numbers = list(map(int, words))
     with redirect_stdout(sys.stderr):
         result = pipeline.reprocess(
-            file, step, failed=failed, overrides=_overrides(set), address=address
+            file, step, failed=failed, shards=numbers, overrides=overrides_of(set), address=address
         )
-    return _conclude(result, json)
+    return conclude(result, json)
 
 
 @app.command
@@ -154,13 +149,28 @@ def export(
 ) -> None:
     """Write a dataset as WebDataset shards, pages also as text, or a model as safetensors."""
     names = pipeline.export(
-        file, step, folder, overrides=_overrides(set), shard_size=shard_size, crops=crops
+        file, step, folder, overrides=overrides_of(set), shard_size=shard_size, crops=crops
     )
     print(
         dumps({"output": folder, "files": names})
         if json
         else f"Wrote {len(names)} files to {folder}"
     )
+
+
+@app.command
+def report(
+    file: File,
+    /,
+    *,
+    output: Annotated[str | None, Parameter(help="Where to write it, if not in the root.")] = None,
+    run: Annotated[str | None, Parameter(help="A run's id. By default the last run.")] = None,
+    set: Set = None,
+    json: Json = False,
+) -> None:
+    """Write one self-contained HTML page about a run, and log it to MLflow."""
+    path = pipeline.report(file, output=output, run=run, overrides=overrides_of(set))
+    print(dumps({"output": path}) if json else path)
 
 
 @app.command
@@ -174,30 +184,7 @@ def ui(
     """Serve the MLflow UI on loopback."""
     with (
         suppress(KeyboardInterrupt),
-        pipeline.ui(file, overrides=_overrides(set), port=port) as url,
+        pipeline.ui(file, overrides=overrides_of(set), port=port) as url,
     ):
         print(f"{url}\nPress Ctrl-C to stop.", flush=True)
         threading.Event().wait()
-
-
-def _overrides(assignments: Sequence[str] | None) -> dict[str, str]:
-    for assignment in assignments or ():
-        if "=" not in assignment:
-            raise SettingsError(f"--set {assignment}: write it as STEP.KEY=VALUE.")
-    return dict(assignment.split("=", 1) for assignment in assignments or ())
-
-
-def _conclude(result: "RunResult", json: bool) -> int:
-    if json:
-        print(dumps(asdict(result)))
-    return 0 if result.ok else 1
-
-
-def _own_command() -> str:
-    """As the user typed it, since it may not be on the path."""
-    return "shardmill" if shutil.which("shardmill") else shlex.quote(sys.argv[0])
-
-
-def _table(rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

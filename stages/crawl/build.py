@@ -4,7 +4,6 @@ import hashlib
 import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from urllib.parse import unquote
 
 from pydantic_core import to_json
 
@@ -13,13 +12,14 @@ from cluster.listing import File
 from cluster.storage import Span, Stored, read
 from stages.batching import batched
 from stages.crawl.inputs import is_page
-from stages.crawl.links import SAVED
+from stages.crawl.links import SAVED, source_of
 from stages.crawl.scan import Scan, Scanner
 from stages.crawl.stage import Crawl
 from stages.crawl.table import Link, links_to_parquet
 from stages.events import Note, Progress
 from stages.hashing import DIGEST_CHARACTERS, content_of, digest
-from stages.output import Output, parse
+from stages.output import Output, read_records
+from stages.shards.blocklist import Blocklist
 from stages.shards.spill import Spill
 from stages.shards.tar import TarWriter
 from stages.stage import Context
@@ -74,18 +74,17 @@ def _scan_all(context: Context, settings: Crawl) -> list[Scan]:
         return f"crawls/{digest([rules, contents])}.json"
 
     tasks = {path_of(batch): batch for batch in batches}
-    scans = {
-        path: parse(Scan, storage.read(path)) for path in storage.records("crawls") if path in tasks
-    }
-    damaged = set(
-        storage.damaged([file for scan in scans.values() for file in (scan.found, scan.images)])
-    )
-    for path in [path for path, scan in scans.items() if damaged & {scan.found, scan.images}]:
+    scans = read_records(storage, Scan, [p for p in storage.records("crawls") if p in tasks])
+    damaged = set(storage.damaged([file for scan in scans.values() for file in scan.files]))
+    for path in [path for path, scan in scans.items() if damaged.intersection(scan.files)]:
         storage.remove(path)
         del scans[path]
     if new := [(path, batch) for path, batch in tasks.items() if path not in scans]:
         done, total = 0, sum(len(batch) for _, batch in new)
-        for path, scan in context.cluster.map(Scanner(storage, settings, saved_images), new):
+        blocklist = Blocklist.read(storage)
+        hidden = {f.name for f in context.files["images"] if blocklist.blocks_file(f.content)}
+        scanner = Scanner(storage, settings, saved_images, blocklist, hidden)
+        for path, scan in context.cluster.map(scanner, new):
             scans[path], done = scan, done + len(tasks[path])
             context.log(Progress(done, total, f"{done:,} of {total:,} new files"))
     return [scans[path] for path in tasks]
@@ -100,7 +99,7 @@ def _merge(context: Context, found: Spill, tar: TarWriter, counts: Counter[str])
         if any(not content for content, *_ in held):
             counts["dropped/image_opted_out"] += len(shown)
             continue
-        if url.startswith(SAVED) and (file := saved_images.get(unquote(url.removeprefix(SAVED)))):
+        if url.startswith(SAVED) and (file := saved_images.get(source_of(url))):
             url, data = file.name, read(Span(file.url))
             held = [
                 (content_of(data), context.path("saved.tar"), tar.add("image", data), len(data))

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from urllib.parse import unquote
 
 import ada_url
 
@@ -19,6 +20,11 @@ VECTOR = re.compile(r"\.svgz?(\?|$)", re.I)
 LONGEST_TEXT = 5000
 SAVED = "http://saved.invalid/"
 """Stands for the source folder, as the address of a saved page."""
+
+
+def source_of(url: str) -> str:
+    """What a link's sample is called: its URL, or the path of an image saved with its page."""
+    return unquote(url.removeprefix(SAVED)) if url.startswith(SAVED) else url
 
 
 def resolve(base: str, reference: str) -> str | None:

@@ -3,12 +3,12 @@
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
-from urllib.parse import quote, unquote
+from urllib.parse import quote
 
 import webencodings
 from selectolax.lexbor import LexborDocumentOptions, LexborHTMLParser, LexborNode
 
-from stages.crawl.links import SAVED, SPACER, Harvest, resolve
+from stages.crawl.links import SAVED, SPACER, Harvest, resolve, source_of
 from stages.fetch.opt_outs import ALWAYS_ADDRESSED
 
 AS_WRITTEN = LexborDocumentOptions.WO_EVENTS
@@ -48,7 +48,7 @@ def read_saved_page(
 
     def locate(reference: str) -> str | None:
         saved = (resolve(on_disk, reference) or "").partition("?")[0]
-        if saved.startswith(SAVED) and unquote(saved.removeprefix(SAVED)) in saved_images:
+        if saved.startswith(SAVED) and source_of(saved) in saved_images:
             return saved
         found = resolve(base, reference)
         if not url and reference.startswith("//"):

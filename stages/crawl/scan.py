@@ -9,11 +9,12 @@ from cluster.listing import File
 from cluster.storage import Storage, Stored, open_stream, unique_name
 from stages.crawl.archives import read_archive
 from stages.crawl.inputs import is_page
-from stages.crawl.links import Harvest
+from stages.crawl.links import Harvest, source_of
 from stages.crawl.pages import LARGEST_PAGE, read_saved_page
 from stages.crawl.stage import Crawl
 from stages.hashing import content_of
 from stages.output import Record, commit
+from stages.shards.blocklist import Blocklist
 from stages.shards.tar import TarWriter
 from stages.sources.files import open_bytes
 
@@ -26,17 +27,25 @@ class Scan(Record):
     counts: dict[str, int]
     damage: list[str]
 
+    @property
+    def files(self) -> list[Stored]:
+        return [self.found, self.images]
+
 
 @dataclass(frozen=True)
 class Scanner:
     storage: Storage
     settings: Crawl
     saved_images: Collection[str]
+    blocklist: Blocklist
+    hidden: Collection[str]
+    """The saved images that it blocks."""
 
     def __call__(self, task: tuple[str, Sequence[File]]) -> tuple[str, Scan]:
         path, files = task
         stem = f"{path.removesuffix('.json')}-{unique_name()}"
         harvest, damage = Harvest(self.settings), []
+        hidden = set(self.hidden)
         images: list[tuple[str, int, int, str]] = []
         with self.storage.writing(f"{stem}.tar") as draft:
             tar = TarWriter(draft.file)
@@ -44,10 +53,10 @@ class Scanner:
             def keep(url: str, data: bytes | None) -> None:
                 if data is None:
                     images.append((url, 0, 0, ""))
-                elif data:
-                    images.append(
-                        (url, tar.add(f"{len(images)}", data), len(data), content_of(data))
-                    )
+                elif self.blocklist.blocks_file(content := content_of(data)):
+                    hidden.add(url)
+                elif data and not self.blocklist.blocks_url(url):
+                    images.append((url, tar.add(f"{len(images)}", data), len(data), content))
 
             for file in files:
                 if is_page(file):
@@ -65,7 +74,11 @@ class Scanner:
                     if stream.error:
                         raise OSError(f"Cannot read {file.url}: {stream.error!r}")
             tar.close()
-        links = [(*link, page) for link, page in harvest.pages.items()]
+        links = [
+            (url, text, page)
+            for (url, text), page in harvest.pages.items()
+            if source_of(url) not in hidden and not self.blocklist.blocks_url(url)
+        ]
         found = self.storage.write(
             f"{stem}.links", json.dumps({"links": links, "images": images}).encode()
         )

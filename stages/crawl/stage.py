@@ -5,9 +5,9 @@ from typing import ClassVar
 from pydantic import Field
 
 from cluster.listing import File
-from stages.fetch.settings import OPT_OUTS, Words
+from stages.fetch.settings import OPT_OUTS
 from stages.output import Output
-from stages.settings import Location
+from stages.settings import Location, Words
 from stages.stage import Context, Kind, Stage, files_at
 
 

@@ -5,10 +5,10 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from stages.fetch.settings import OPT_OUTS, FetchSettings, Words
+from stages.fetch.settings import OPT_OUTS, FetchSettings
 from stages.hashing import digest
 from stages.images.settings import PixelSettings, SizeLimits
-from stages.settings import Location, Settings
+from stages.settings import Location, Settings, Words
 
 Hash = Literal["md5", "sha256", "sha512"]
 Interpolation = Annotated[

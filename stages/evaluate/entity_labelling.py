@@ -55,4 +55,5 @@ def _draw(trial: Trial, truth: list[list[str]], guessed: list[list[str]]) -> Non
     for number, (row, image) in enumerate(zip(rows, trial.dataset.images(rows), strict=True)):
         pairs = zip(truth[number], guessed[number], strict=True)
         notes = [guess if guess == true else f"{guess}, but is {true}" for true, guess in pairs]
-        trial.log(Artifact(f"{TASK}/{number}.jpg", draw_page(image, layout_of(row.layout), notes)))
+        drawn = draw_page(image, layout_of(row.layout), notes)
+        trial.log(Artifact(f"{TASK}/{number}.jpg", drawn, [row.key]))

@@ -54,4 +54,5 @@ def _log_sample_captions(trial: Trial, model: Captions) -> None:
     pairs = list(zip(rows, model.caption(trial.images(rows)), strict=True))
     trial.show("captions.png", rows, [[caption, f"given: {row.text}"] for row, caption in pairs])
     table = [{"source": row.source, "caption": text, "given": row.text} for row, text in pairs]
-    trial.log(Artifact("captions.json", json.dumps(table, indent=1, ensure_ascii=False).encode()))
+    listing = json.dumps(table, indent=1, ensure_ascii=False).encode()
+    trial.log(Artifact("captions.json", listing, [row.key for row in rows]))

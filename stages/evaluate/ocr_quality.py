@@ -21,7 +21,9 @@ def ocr_quality(trial: Trial) -> dict[str, float]:
     counts = compared(trial.dataset, trial.truth)
     by_page = [{"source": source} | scores_of(own) for source, own in counts.items()]
     worst = sorted(by_page, key=lambda page: page["word_f1"])[:WORST_PAGES]
-    trial.log(Artifact("ocr_quality/worst_pages.json", to_json(worst, indent=1)))
+    listed = {page["source"] for page in worst}
+    keys = [row.key for row in trial.dataset.all_rows() if row.source in listed]
+    trial.log(Artifact("ocr_quality/worst_pages.json", to_json(worst, indent=1), keys))
     return scores_of(sum(counts.values(), Counter[str]())) | {"pages": len(counts)}
 
 

@@ -9,8 +9,9 @@ from cluster.listing import File
 from cluster.worker import Deferred
 from stages.errors import SettingsError, suggest
 from stages.evaluate import TASKS
+from stages.events import Note
 from stages.labels.prompts import DEFAULT_PROMPTS, Prompts
-from stages.model_source import ModelName, model_source_files, place_of
+from stages.model_source import ModelName, digest_of_model, model_source_files, place_of
 from stages.output import Output
 from stages.pretrain.stage import Pretrain
 from stages.settings import Reference, as_list
@@ -31,6 +32,7 @@ class Evaluate(Stage):
 
     produces: ClassVar[Kind] = "scores"
     takes: ClassVar[Mapping[str, Kind]] = {"model": "model"}
+    revision = 2
 
     model: ModelName | None = None
     """A `pretrain` step, an exported folder written with a slash as in `./model`,
@@ -61,6 +63,8 @@ class Evaluate(Stage):
     def _has_what_its_tasks_need(self) -> Self:
         if not (self.model or self.truth or self.tasks):
             raise ValueError("name the model to score with model")
+        if self.model and self.truth and not self.tasks:
+            raise ValueError("model and truth serve different tasks; name them with tasks")
         needed = {setting: task for task in self.tasks for setting in TASKS[task].needs}
         for setting in ("model", "truth", "train") if self.tasks else ():
             if setting in needed and not getattr(self, setting):
@@ -101,4 +105,19 @@ class Evaluate(Stage):
         named = filter(None, (self.from_, self.train, self.truth))
         datasets = {name: context.dataset(name) for name in named}
         work = Deferred("stages.evaluate.job:evaluate", self, model, datasets)
-        return context.cluster.run_group(work, 1, context.log, context.storage)
+        scores: Output = context.cluster.run_group(work, 1, context.log, context.storage)
+        return scores.with_metrics(**self._overlap(context)) if self.model else scores
+
+    def _overlap(self, context: Context) -> dict[str, float]:
+        from stages.copies.overlap import count_seen
+
+        taught = context.training_data(digest_of_model(self.model or "", context, "model"))
+        if taught is None:
+            context.log(Note("This root does not know the model's training data, or its overlap."))
+            return {}
+        scored = context.dataset(self.from_)
+        tuned = [context.dataset(self.train)] if self.train else []
+        if seen := count_seen(context, scored, [*taught, *tuned]):
+            found = f"{seen:,} of these {len(scored):,} images are in the model's training data"
+            context.log(Note(f"{found}, or are near-copies; see `decontaminate` in curate."))
+        return {"overlap/samples": seen, "overlap/share": seen / len(scored)}

@@ -1,28 +1,21 @@
 """One model on one dataset. Tasks share its embeddings."""
 
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from cluster.errors import Failure
-from stages.batching import batched
-from stages.errors import Rejected
+from stages.embedding import Embedder, views_of
 from stages.evaluate.stage import Evaluate
 from stages.events import Artifact, Log, Progress
-from stages.images.canvas import central_view
 from stages.images.sheet import contact_sheet
 from stages.model_source import ModelPlace, load_from
-from stages.models.method import Embeds, Method
+from stages.models.method import Method
 from stages.shards.dataset import Dataset
 from stages.shards.index import Row
 
-PIXELS_PER_BATCH = 1 << 21
-TEXTS_PER_BATCH = 512
 SCORES_PER_CHUNK = 1 << 24
 
 
@@ -58,41 +51,25 @@ class Trial:
     @cached_property
     def image_embeddings(self) -> Tensor:
         embeddings, done = [], 0
-        batch_size = max(16, min(256, PIXELS_PER_BATCH // self.model.config.image_size**2))
-        for rows in batched(self.rows, batch_size):
-            embeddings.append(self._embedder.embed_images(self.images(rows)))
-            done += len(rows)
+        for batch in self._embedder.images(self.dataset.images(self.rows)):
+            embeddings.append(batch)
+            done += len(batch)
             self.log(Progress(done, len(self.rows), f"{done:,} of {len(self.rows):,} images"))
-        if not (whole := torch.cat(embeddings)).isfinite().all():
-            raise Failure("The model's embeddings are not finite; its training diverged.")
-        return whole
+        return torch.cat(embeddings)
 
     def embed_texts(self, texts: Sequence[str]) -> Tensor:
-        return torch.cat(list(map(self._embedder.embed_texts, batched(texts, TEXTS_PER_BATCH))))
+        return self._embedder.texts(texts)
 
     def images(self, rows: Sequence[Row]) -> Tensor:
-        view = partial(central_view, image_size=self.model.config.image_size)
-        try:
-            with ThreadPoolExecutor(
-                torch.get_num_threads() if self.device.type == "cuda" else 1
-            ) as threads:
-                views = list(threads.map(view, self.dataset.images(rows)))
-        except Rejected as error:
-            raise Failure(
-                f"A stored image is damaged ({error.reason}), in or near {rows[0].tar}."
-            ) from error
-        return torch.from_numpy(np.stack(views)).to(self.device)
+        return views_of(self.dataset.images(rows), self.model.config.image_size, self.device)
 
     def show(self, name: str, rows: Sequence[Row], texts: Sequence[Sequence[str]]) -> None:
-        self.log(Artifact(name, contact_sheet(self.dataset.images(rows), texts)))
+        sheet = contact_sheet(self.dataset.images(rows), texts)
+        self.log(Artifact(name, sheet, [row.key for row in rows]))
 
-    @property
-    def _embedder(self) -> Embeds:
-        if not isinstance(self.model, Embeds):
-            raise Failure(
-                "This model does not embed images and texts; for a document model, give `train`."
-            )
-        return self.model
+    @cached_property
+    def _embedder(self) -> Embedder:
+        return Embedder(self.model, self.device)
 
 
 def nearest(queries_QD: Tensor, candidates_CD: Tensor, count: int) -> Tensor:

@@ -1,10 +1,7 @@
-from typing import Annotated
+from pydantic import Field
 
-from pydantic import BeforeValidator, Field
+from stages.settings import Settings, Words
 
-from stages.settings import Settings, as_list
-
-Words = Annotated[tuple[str, ...], BeforeValidator(as_list)]
 OPT_OUTS = ("noai", "noimageai", "noindex", "noimageindex", "noml")
 PACE = frozenset({"per_host", "connections"})
 

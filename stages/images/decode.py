@@ -58,6 +58,8 @@ class Decoded(NamedTuple):
 class Filters(NamedTuple):
     shrink: str
     enlarge: str
+    squash: bool = False
+    """Fit the whole picture into a square target, rather than cut one from its centre."""
 
 
 def decode(data: bytes, size_for: Callable[[Size], Size], smooth: Filters) -> Decoded:
@@ -173,7 +175,7 @@ def _resize(pixels: Pixels, extent: tuple[float, float], target: Size, smooth: F
 @lru_cache(4096)
 def _options(extent: tuple[float, float], target: Size, smooth: Filters) -> ResizeOptions:
     crop_width, crop_height = extent
-    if target.width == target.height:
+    if target.width == target.height and not smooth.squash:
         crop_width = crop_height = min(extent)
     box = CropBox(
         (extent[0] - crop_width) / 2, (extent[1] - crop_height) / 2, crop_width, crop_height

@@ -9,10 +9,10 @@ from pydantic import Field, model_validator
 
 from cluster.listing import File
 from stages.errors import SettingsError
-from stages.fetch.settings import PACE, FetchSettings, Words
+from stages.fetch.settings import PACE, FetchSettings
 from stages.hashing import digest
 from stages.images.settings import PixelSettings, SizeLimits
-from stages.settings import Location, Reference
+from stages.settings import Location, Reference, Words
 from stages.shards.splits import DEFAULT_SPLITS, Splits, split_of
 from stages.sources.entry import Wanted
 from stages.stage import Kind, Stage, files_at
@@ -81,6 +81,9 @@ class ImageStage(PixelSettings, SizeLimits, FetchSettings, Stage):
 
     def split_names(self) -> list[str] | None:
         return list(self.splits or DEFAULT_SPLITS)
+
+    def stores_shards(self) -> bool:
+        return True
 
     def used_columns(self) -> list[str]:
         splitting = (self.split_by, self.split_column)

@@ -2,24 +2,20 @@
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import islice
 
 from stages.batching import batched
 from stages.errors import SettingsError
-from stages.events import Artifact
 from stages.fetch.settings import PACE, FetchSettings
 from stages.hashing import digest, digest_of_text
 from stages.images.settings import PixelSettings
-from stages.images.sheet import SHEET_SAMPLES, contact_sheet
 from stages.ingest.backlog import Backlog
 from stages.ingest.base import ImageStage
 from stages.ingest.shard import Input, ShardWriter
 from stages.output import Output
-from stages.shards.dataset import Dataset
 from stages.shards.index import Row
 from stages.shards.pool import Known, Pool
 from stages.shards.spill import Spill
-from stages.shards.writer import write_dataset
+from stages.shards.writer import log_samples, write_dataset
 from stages.sources.entry import Entry, as_columns
 from stages.stage import Context
 
@@ -33,10 +29,10 @@ def build_dataset(
     context: Context, stage: ImageStage, entries: Iterable[Entry], describe: Describe
 ) -> Output:
     pixels, fetching = PixelSettings.taken_from(stage), FetchSettings.taken_from(stage)
-    pool = Pool(context.storage, f"images/{digest([PIXEL_REVISION, pixels.chosen()])[:16]}")
+    pool = Pool.open(context.storage, f"images/{digest([PIXEL_REVISION, pixels.chosen()])[:16]}")
     policy = digest({key: value for key, value in fetching.chosen().items() if key not in PACE})[:8]
     with Spill() as listed, Spill() as rows, Spill() as lookup, Spill() as waiting:
-        known = Known(pool, lookup, policy, context.retry_failures)
+        known = Known(pool, lookup, policy, context.redo)
         earlier_tars = set(known.tars)
         if not earlier_tars:
             context.cluster.resources()  # There is surely work, so Ray can start up meanwhile.
@@ -59,13 +55,6 @@ def build_dataset(
     log_samples(context, output)
     reused = sum(tar.path in earlier_tars for tar in output.tars)
     return output.with_metrics(processed=backlog.count, shards_built=built, shards_reused=reused)
-
-
-def log_samples(context: Context, output: Output) -> None:
-    dataset = Dataset(context.storage, output)
-    rows = list(islice(dataset.rows(), SHEET_SAMPLES))
-    sheet = contact_sheet(dataset.images(rows), [[row.text] for row in rows])
-    context.log(Artifact("samples.png", sheet))
 
 
 def _merge(listed: Spill, stage: ImageStage, describe: Describe) -> Iterator[Input]:

@@ -7,11 +7,10 @@ from typing import TYPE_CHECKING, ClassVar
 from pydantic import Field
 
 from stages.events import Note
-from stages.fetch.settings import Words
 from stages.ingest.base import ImageStage
 from stages.ingest.captions import normalise
 from stages.output import Output
-from stages.settings import Location, Reference
+from stages.settings import Location, Reference, Words
 from stages.sources.entry import Wanted
 from stages.stage import Context, Kind
 

@@ -8,13 +8,12 @@ from pydantic import Field, model_validator
 from cluster.listing import File
 from stages.errors import SettingsError
 from stages.events import Note
-from stages.fetch.settings import Words
 from stages.ingest.base import ImageStage, column_of
 from stages.labels.labeller import Labeller
 from stages.labels.names import commas_separate, is_id
 from stages.labels.prompts import DEFAULT_PROMPTS, Prompts
 from stages.output import Output
-from stages.settings import Location, Reference
+from stages.settings import Location, Reference, Words
 from stages.sources.entry import Wanted, as_texts
 from stages.stage import Context, Stage
 
@@ -65,6 +64,9 @@ class Labels(ImageStage):
     def split_names(self) -> list[str] | None:
         return None if self._inherits_splits else super().split_names()
 
+    def stores_shards(self) -> bool:
+        return not self.from_
+
     @property
     def _inherits_splits(self) -> bool:
         return bool(self.from_ and not (self.splits or self.split_by or self.split_column))
@@ -81,8 +83,7 @@ class Labels(ImageStage):
         return build_dataset(context, self, source.entries(context), describe)
 
     def _relabel(self, context: Context, earlier: Reference) -> Output:
-        from stages.ingest.build import log_samples
-        from stages.shards.writer import write_dataset
+        from stages.shards.writer import log_samples, write_dataset
 
         dataset = context.dataset(earlier)
 

@@ -4,7 +4,6 @@ import math
 import posixpath
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import islice
 
 from cluster.listing import MISSING, File
 from stages.batching import batched
@@ -23,13 +22,13 @@ from stages.shards.pages import layout_of, text_of
 from stages.shards.pool import Known, Pool
 from stages.shards.spill import Spill
 from stages.shards.splits import DEFAULT_SPLITS, split_of
-from stages.shards.writer import write_dataset
+from stages.shards.writer import PAGES_PER_PART, write_dataset
 from stages.sources.files import stem
 from stages.sources.folders import class_of
 from stages.stage import Context
 
 READING_REVISION = 1  # Raise it when a change to the code changes what is read.
-PAGES_PER_PART, DRAWN_PAGES = 1000, 6
+DRAWN_PAGES = 6
 SHARDS_PER_CORE, DOCUMENTS_PER_COUNT = 12, 500
 
 Counted = tuple[Input, int]
@@ -37,10 +36,10 @@ Counted = tuple[Input, int]
 
 def build_pages(context: Context, stage: Ocr) -> Output:
     reading = ReadingSettings.taken_from(stage)
-    pool = Pool(context.storage, f"pages/{digest([READING_REVISION, reading.chosen()])[:16]}")
+    pool = Pool.open(context.storage, f"pages/{digest([READING_REVISION, reading.chosen()])[:16]}")
     worker = PageWorker(pool, reading, PageLimits.taken_from(stage))
     with Spill() as lookup, Spill() as rows:
-        known = Known(pool, lookup, worker.policy, context.retry_failures)
+        known = Known(pool, lookup, worker.policy, context.redo)
         earlier_tars = set(known.tars)
         counted = _count(context, worker, known, list(_documents(context, stage)))
         rows.extend((item.row.key, item.row) for item in _pages(counted))
@@ -163,8 +162,8 @@ def _finished(listed: Row, known: Known, tally: Counter[str]) -> Row:
 
 
 def _log_pages(context: Context, dataset: Dataset) -> None:
-    rows = list(islice(dataset.rows(), DRAWN_PAGES))
+    rows = dataset.first_rows(DRAWN_PAGES)
     for row, image in zip(rows, dataset.images(rows), strict=True):
         name = "".join(c if c.isalnum() else "-" for c in stem(row.source))[-80:]
         drawn = draw_page(image, layout_of(row.layout))
-        context.log(Artifact(f"pages/{name}-{row.page}.jpg", drawn))
+        context.log(Artifact(f"pages/{name}-{row.page}.jpg", drawn, [row.key]))

@@ -54,6 +54,9 @@ class Ocr(ReadingSettings, PageLimits, Stage):
     def split_names(self) -> list[str]:
         return list(self.splits or DEFAULT_SPLITS)
 
+    def stores_shards(self) -> bool:
+        return True
+
     def run(self, context: Context) -> Output:
         from stages.ocr.build import build_pages
 

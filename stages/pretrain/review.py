@@ -1,5 +1,6 @@
 """What is looked at now and then during training: the validation loss, and sample captions."""
 
+import hashlib
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -88,5 +89,6 @@ class Review:
                 [text, f"given: {given}"]
                 for text, given in zip(written, choice.captions, strict=True)
             ]
-            sheet = contact_sheet(loader.files(choice.samples), texts)
-            self.log(Artifact(f"captions/step-{step:07}.png", sheet))
+            images = list(loader.files(choice.samples))
+            shown = [hashlib.sha256(image).hexdigest() for image in images]
+            self.log(Artifact(f"captions/step-{step:07}.png", contact_sheet(images, texts), shown))

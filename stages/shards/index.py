@@ -2,7 +2,6 @@
 
 import io
 from collections.abc import Sequence
-from itertools import repeat
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -25,6 +24,10 @@ class Row(NamedTuple):
     split: str = ""
     page: int = 0
     """Of a document, counted from 1."""
+    match_score: float | None = None
+    """How well its best caption fits the image, if `curate` scored it."""
+    copy_of: str = ""
+    """The `sha256` of the best among its copies, if `curate` found any."""
     content: str = ""
     """Identifies the version of the source that the image was made from."""
 
@@ -61,6 +64,7 @@ _ARROW_TYPES = {
     str: pa.string(),
     int: pa.int64(),
     bool: pa.bool_(),
+    float | None: pa.float64(),
     Sequence[str]: pa.list_(pa.string()),
 }
 SCHEMA = pa.schema({name: _ARROW_TYPES[kind] for name, kind in Row.__annotations__.items()})
@@ -72,17 +76,26 @@ def to_table(rows: Sequence[Row]) -> pa.Table:
 
 
 def to_rows(table: pa.Table) -> list[Row]:
-    """A column that was added since the table was written has its default."""
-    columns = (
-        table[name].to_pylist() if name in table.schema.names else repeat(Row._field_defaults[name])
-        for name in Row._fields
-    )
-    return list(map(Row._make, zip(*columns, strict=False)))
+    columns = (column.to_pylist() for column in completed(table).columns)
+    return list(map(Row._make, zip(*columns, strict=True)))
+
+
+def completed(table: pa.Table) -> pa.Table:
+    """With just the index's columns. One that the table lacks has its default."""
+    present = table.schema.names
+    columns = [
+        table[name]
+        if name in present
+        else pa.repeat(pa.scalar(Row._field_defaults.get(name, ""), kind), len(table))
+        for name, kind in zip(SCHEMA.names, SCHEMA.types, strict=True)
+    ]
+    return pa.table(columns, schema=SCHEMA)
 
 
 def to_parquet(table: pa.Table) -> bytes:
     buffer = io.BytesIO()
-    pq.write_table(table, buffer, compression="zstd")
+    # Dictionaries cost time on hashes and captions, and zstd finds the repeats anyway.
+    pq.write_table(table, buffer, compression="zstd", use_dictionary=False, write_statistics=False)
     return buffer.getvalue()
 
 

@@ -1,61 +1,28 @@
 """Writes a dataset's index, and accounts for every input on the way."""
 
-import hashlib
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from operator import attrgetter
+from itertools import islice
 
+import pyarrow as pa
 from pydantic_core import to_json
 
 from cluster.errors import Failure
-from cluster.storage import Stored
+from cluster.storage import Storage, Stored
 from stages.batching import batched
 from stages.events import Artifact, Note
-from stages.hashing import DIGEST_CHARACTERS
-from stages.output import Output, Subset
+from stages.output import Output
+from stages.shards.blocklist import Blocklist
+from stages.shards.dataset import Dataset, stored_images
 from stages.shards.index import Row, to_parquet, to_table
+from stages.shards.summary import EXAMPLES_PER_REASON, Part, rejections_of, summarise
 from stages.stage import Context
 
-ROWS_PER_PART = 10_000
-EXAMPLES_PER_REASON = 50
-# What a later step can see of a sample. Where its bytes lie is left out.
-_visible = attrgetter(
-    "key", "source", "text", "captions", "labels", "classes", "columns", "sha256", "layout"
-)
+ROWS_PER_PART, PAGES_PER_PART = 10_000, 1000
 
 
-class _Tally:
-    def __init__(self) -> None:
-        self.hash = hashlib.sha256()
-        self.counts: list[int] = []
-
-    def add_part(self, lines: Sequence[bytes]) -> None:
-        self.hash.update(b"".join(lines))
-        self.counts.append(len(lines))
-
-    def subset(self) -> Subset:
-        return Subset(digest=self.hash.hexdigest()[:DIGEST_CHARACTERS], counts=self.counts)
-
-
-class _Rejections:
-    def __init__(self) -> None:
-        self.counts: Counter[str] = Counter()
-        self.passing = 0
-        self.examples: defaultdict[str, list[dict[str, str]]] = defaultdict(list)
-
-    def add(self, row: Row) -> None:
-        self.counts[row.reason] += 1
-        self.passing += row.passing
-        if self.counts[row.reason] <= EXAMPLES_PER_REASON:
-            source = row.source[:200] + (f", page {row.page}" if row.page else "")
-            self.examples[row.reason].append({"source": source, "detail": row.detail})
-
-    def main_reasons(self) -> str:
-        lines = []
-        for reason, count in self.counts.most_common(5):
-            example = ": ".join(filter(None, self.examples[reason][0].values()))
-            lines.append(f"\n  {count:,} {reason}, such as {example}")
-        return "".join(lines)
+def write_part(storage: Storage, path: str, table: pa.Table) -> Part:
+    return Part.of(table, storage.write(path, to_parquet(table)))
 
 
 def write_dataset(
@@ -66,50 +33,59 @@ def write_dataset(
     max_rejected: float,
     rows_per_part: int = ROWS_PER_PART,
 ) -> Output:
-    """Writes rows that are in key order. Fails past the rejection budget, or with nothing kept."""
-    whole, by_split = _Tally(), {name: _Tally() for name in splits}
-    rejections = _Rejections()
-    parts: list[Stored] = []
-    used: set[str] = set()
-    for part in batched(rows, rows_per_part):
-        name = f"index-{len(parts):05}.parquet"
-        parts.append(context.write(name, to_parquet(to_table(part))))
-        kept = [(to_json(_visible(row)), row.split) for row in part if not row.reason]
-        whole.add_part([line + split.encode() for line, split in kept])
-        for name, tally in by_split.items():
-            tally.add_part([line for line, split in kept if split == name])
-        for row in part:
-            if row.reason:
-                rejections.add(row)
-            else:
-                used.add(row.tar)
+    """Writes rows that are in key order."""
+    allowed = map(Blocklist.read(context.storage).applied, rows)
+    parts = [
+        write_part(context.storage, context.path(f"index-{number:05}.parquet"), to_table(batch))
+        for number, batch in enumerate(batched(allowed, rows_per_part))
+    ]
+    return account_for(context, parts, summarise(parts, tars, splits), max_rejected)
 
-    samples, rejected = sum(whole.counts), rejections.counts.total()
+
+def account_for(
+    context: Context, parts: Sequence[Part], output: Output, max_rejected: float
+) -> Output:
+    """Logs what was rejected. Fails past the budget, or with nothing kept."""
+    samples, rejected, passing = map(
+        output.metrics.__getitem__, ("samples", "rejected", "retryable")
+    )
     summary = f"{rejected:,} of {samples + rejected:,} inputs were rejected"
-    if rejected:
-        context.log(Artifact("rejected.json", to_json(rejections.examples, indent=1)))
+    reasons = _log_rejections(context, parts, rejections_of(output.metrics)) if rejected else ""
     if not samples:
-        cause = f"{summary}:{rejections.main_reasons()}" if rejected else "the source is empty."
+        cause = f"{summary}:{reasons}" if rejected else "the source is empty."
         raise Failure(f"Nothing was kept; {cause}")
-    if rejected > max_rejected * (samples + rejected):
+    if rejected - output.metrics.get("rejected/forgotten", 0) > max_rejected * (samples + rejected):
         raise Failure(
             f"{summary}, more than max_rejected ({max_rejected:g}) allows:"
-            f"{rejections.main_reasons()}\nMend the cause and run again, or raise max_rejected."
+            f"{reasons}\nMend the cause and run again, or raise max_rejected."
         )
     if rejected:
-        advice = f"\n{rejections.passing:,} may work another time: `reprocess --failed` tries them."
-        context.log(
-            Note(f"{summary}:{rejections.main_reasons()}{advice * bool(rejections.passing)}")
-        )
-    subsets = {"": whole.subset()} | {name: tally.subset() for name, tally in by_split.items()}
-    metrics: dict[str, int | float] = {"samples": samples, "rejected": rejected}
-    metrics["retryable"] = rejections.passing
-    metrics |= {f"rejected/{reason}": count for reason, count in rejections.counts.most_common()}
-    metrics |= {f"split/{name}": sum(tally.counts) for name, tally in by_split.items()}
-    return Output(
-        digest=subsets[""].digest,
-        metrics=metrics,
-        files=parts,
-        tars=[tars[path] for path in sorted(used)],
-        subsets=subsets,
+        advice = f"\n{passing:,} may work another time: `reprocess --failed` tries them."
+        context.log(Note(f"{summary}:{reasons}{advice * bool(passing)}"))
+    return output
+
+
+def _log_rejections(context: Context, parts: Sequence[Part], counts: Mapping[str, int]) -> str:
+    """Returns a line for each main reason."""
+    examples, keys = defaultdict[str, list[dict[str, str]]](list), []
+    for row in (row for part in parts for row in part.examples):
+        if len(examples[row.reason]) < EXAMPLES_PER_REASON:
+            source = row.source[:200] + (f", page {row.page}" if row.page else "")
+            examples[row.reason].append({"source": source or row.key, "detail": row.detail})
+            keys += [row.key] if row.source else []
+    context.log(Artifact("rejected.json", to_json(examples, indent=1), keys))
+    return "".join(
+        f"\n  {count:,} {reason}, such as {': '.join(filter(None, examples[reason][0].values()))}"
+        for reason, count in islice(counts.items(), 5)
     )
+
+
+def log_samples(context: Context, output: Output) -> None:
+    from stages.images.sheet import SHEET_SAMPLES, contact_sheet
+
+    rows = Dataset(context.storage, output).first_rows(SHEET_SAMPLES)
+    images = list(stored_images(context.storage, rows))
+    if not all(images):
+        return context.log(Note("A stored image is damaged; `verify --repair` rebuilds it."))
+    sheet = contact_sheet(filter(None, images), [[row.text] for row in rows])
+    return context.log(Artifact("samples.png", sheet, [row.key for row in rows]))

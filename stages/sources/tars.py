@@ -3,17 +3,17 @@
 import base64
 import json
 import posixpath
-from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
 
 from cluster.listing import File
 from stages.events import Progress
+from stages.shards.blocklist import Blocklist
 from stages.sources.entry import Entry
-from stages.sources.files import is_compressed, stem, suffix
+from stages.sources.files import is_compressed, stem
 from stages.sources.sidecars import with_sidecars
 from stages.sources.source import Source
-from stages.sources.tar_scan import Member, scan_path, scan_tar
+from stages.sources.tar_scan import Member, samples_of, scan_path, scan_tar
 from stages.stage import Context
 
 
@@ -22,7 +22,8 @@ class Tars(Source):
         storage = context.storage
         scanned = storage.sizes("scans")
         if new := [file for file in self.files if scan_path(file, "json") not in scanned]:
-            for done, _ in enumerate(context.cluster.map(partial(scan_tar, storage), new), 1):
+            scanner = partial(scan_tar, storage, Blocklist.read(storage))
+            for done, _ in enumerate(context.cluster.map(scanner, new), 1):
                 context.log(Progress(done, len(new), f"listed {done:,} of {len(new):,} tars"))
         for file in self.files:
             scan = json.loads(storage.read(scan_path(file, "json")))
@@ -36,36 +37,14 @@ class Tars(Source):
                 yield Entry(file.name, reason="truncated_tar", detail=scan["damage"])
 
     def _samples(self, file: File, url: str, members: list[Member]) -> Iterator[Entry]:
-        # By name rather than by position, so that members may come in any order. The nth image
-        # of a repeated name gets the nth caption.
-        groups: defaultdict[str, defaultdict[str, list[Member]]]
-        groups = defaultdict(lambda: defaultdict(list))
-        for member in members:
-            ending = suffix(member["name"])
-            groups[stem(member["name"])]["image" if "content" in member else ending].append(member)
-        paired = set()
-        for name, group in groups.items():
-            # a.v1.png has a.v1.txt, or else, as WebDataset reads names, a.txt.
-            short = _webdataset_key(name)
-            owner = short if len(group) == 1 and short in groups else name
-            for number, image in enumerate(group.get("image", [])):
-                paired.add(owner)
-                source = f"{file.name}/{image['name']}" + (f"#{number + 1}" if number else "")
-                entry = Entry(source, (), "", url, image["offset"], image["size"], image["content"])
-                sidecars = {
-                    ending: base64.b64decode(found[min(number, len(found) - 1)]["data"])
-                    for ending, found in groups[owner].items()
-                    if ending != "image"
-                }
-                yield with_sidecars(entry, sidecars, self.wanted)
-        for name in groups.keys() - paired:
-            if "image" not in groups[name]:
-                yield Entry(f"{file.name}/{name}", reason="missing_file", detail="it has no image")
-
-
-def _webdataset_key(name: str) -> str:
-    folder, base = posixpath.split(name)
-    return posixpath.join(folder, base.partition(".")[0])
+        for name, image, sidecars in samples_of(members):
+            source = f"{file.name}/{name}"
+            if not image:
+                yield Entry(source, reason="missing_file", detail="it has no image")
+                continue
+            entry = Entry(source, (), "", url, image["offset"], image["size"], image["content"])
+            texts = {ending: base64.b64decode(own["data"]) for ending, own in sidecars.items()}
+            yield with_sidecars(entry, texts, self.wanted)
 
 
 def _class_of(tar: File, entry: Entry) -> str:

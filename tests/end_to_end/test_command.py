@@ -105,3 +105,25 @@ def test_the_demo_learns_and_touches_neither_the_network_nor_the_home_folder(sta
     assert [a for a in addresses if not ip_address(a.removeprefix("::ffff:")).is_loopback] == []
     assert "htons(53)" not in trace
     assert list((tmp_path / "home").iterdir()) == []
+
+
+def test_from_init_to_a_takedown(standalone):
+    standalone.captioned(["a caption"] * 3)
+    for path in standalone.folder.glob("photos/*.txt"):
+        path.unlink()
+    assert "dedup: near" in standalone.command("init", "photos")
+    standalone.command("run", "pipeline.yaml")
+    assert standalone.command("report", "pipeline.yaml").strip().endswith(".html")
+    assert re.search(
+        r"clean +curate +kept in", standalone.command("lineage", "pipeline.yaml", "1.jpg")
+    )
+    assert "add --yes" in standalone.command("forget", "pipeline.yaml", "photos/1.jpg")
+    assert "Erased" in standalone.command("forget", "pipeline.yaml", "photos/1.jpg", "--yes")
+    next(standalone.root.glob("images/*/*.tar")).unlink()
+    assert "photos shard 0" in standalone.command("verify", "pipeline.yaml", code=1)
+    assert "such as 3,7" in standalone.command(
+        "reprocess", "pipeline.yaml", "photos", "--shards", "a", code=2
+    )
+    redone = standalone.command("reprocess", "pipeline.yaml", "photos", "--shards", "0", "--json")
+    assert redone["steps"]["photos"]["metrics"]["processed"] == 2
+    assert "To free" in standalone.command("gc", "pipeline.yaml")

@@ -37,6 +37,7 @@ def test_source_root_and_export_on_s3(standalone, s3):
     standalone.define(
         {"root": "s3://bucket/root"},
         data={"stage": "labels", "source": "s3://bucket/photos/"},
+        clean={"stage": "curate", "from_": "data", "dedup": "near", "shard_size": 5},
         model={
             "stage": "pretrain",
             "method": "coca",
@@ -58,3 +59,7 @@ def test_source_root_and_export_on_s3(standalone, s3):
     assert json.load(client.get_object(Bucket="bucket", Key="out/sizes.json")["Body"]) == {
         "00000.tar": 12
     }
+
+    assert command("forget", "pipeline.yaml", "s3://bucket/photos/red/0.png", "--yes")["retrain"]
+    assert command("gc", "pipeline.yaml", "--yes")["removed"]
+    assert command("verify", "pipeline.yaml")["damaged"] == []

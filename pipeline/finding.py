@@ -1,0 +1,127 @@
+"""Finds a sample's rows, and those of its copies, in every index of a root."""
+
+import json
+import os
+import re
+from collections.abc import Callable, Iterator, Set
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial, reduce
+from typing import NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from cluster.storage import Storage, is_web_address
+from pipeline.catalog import identity_of
+from pipeline.spec import Pipeline
+from pipeline.upkeep.contents import Contents
+from stages.hashing import digest_of_text
+from stages.shards.blocklist import MARKED_COLUMNS, marks_of
+from stages.shards.index import Row, completed, from_parquet, to_rows
+
+READ = (*MARKED_COLUMNS, "page", "detail", "copy_of")
+SEARCHED = ("key", "source", "sha256", "original_sha256", "copy_of")
+
+
+class Found(NamedTuple):
+    record: str
+    """The path of the manifest or receipt whose index has it."""
+    row: Row
+
+
+class Finder:
+    def __init__(self, pipeline: Pipeline, contents: Contents) -> None:
+        self._pipeline, self._contents = pipeline, contents
+        datasets = {path: output for path, output in contents.outputs.items() if output.subsets}
+        indexes = [(path, file) for path, output in datasets.items() for file in output.files]
+        indexes += [(path, receipt.index) for path, receipt in contents.receipts.items()]
+        self._indexes = [
+            (p, file.path) for p, file in indexes if contents.sizes.get(file.path) == file.size
+        ]
+
+    def named_by(self, query: str) -> list[Found]:
+        """By URL, key, checksum or `source`, or by the path of a file, even one that is gone."""
+        content = self.content_of(query)
+        places = dict(self._names_of(query))
+        keys = {key: name for name in [query, *places] for key in _keys_of(name)}
+        hashes = {query.lower(), content} - {None}
+
+        def is_named(record: str, row: Row) -> bool:
+            name = row.source or keys.get(row.key)
+            in_its_step = name in places and identity_of(record) in places[name]
+            return name == query or in_its_step or not hashes.isdisjoint({row.key, *marks_of(row)})
+
+        return self._search(
+            {query, *places, *keys, *hashes}, is_named, query * is_web_address(query)
+        )
+
+    def with_copies(self, named: list[Found]) -> list[Found]:
+        """Adds the same bytes from other sources, a document's other pages, and the near-copies
+        that `curate` has found."""
+        found, marks = named, set[str]()
+        while marks < (marks := marks.union(*(_signs_of(own.row) for own in found))):
+            values = marks | {own.row.key for own in found} | {own.row.source for own in found}
+            found = [*named, *self._search(values, partial(_has_any, marks))]
+        return list({(own.record, own.row.key): own for own in found}.values())
+
+    def content_of(self, query: str) -> str | None:
+        """The checksum of the file that it names, if it names one."""
+        files = filter(os.path.isfile, self._paths_of(query))
+        return next((Storage("/").sha256(path) for path in files), None)
+
+    def _paths_of(self, query: str) -> list[str]:
+        if "://" in query:
+            return [query]
+        return [os.path.abspath(os.path.join(base, query)) for base in (".", self._pipeline.folder)]
+
+    def _names_of(self, query: str) -> Iterator[tuple[str, set[str]]]:
+        """What steps would call the file, each name with the identities of those steps."""
+        names: dict[str, set[str]] = {}
+        for step in (step for run in self._contents.catalog.runs for step in run.steps.values()):
+            for source in step.sources:
+                literal = re.sub(r"/[^/]*[*?{].*", "", source)
+                is_file = literal == source and "." in os.path.basename(source)
+                beside = [os.path.dirname(source), f"{os.path.dirname(source)}/images"] * is_file
+                for path in self._paths_of(query):
+                    for base in filter(
+                        lambda base: path.startswith(f"{base}/"), [literal, *beside]
+                    ):
+                        names.setdefault(path.removeprefix(f"{base}/"), set()).add(step.identity)
+        return iter(names.items())
+
+    def _search(
+        self, values: Set[str | None], wanted: Callable[[str, Row], bool], cell: str = ""
+    ) -> list[Found]:
+        """`values` narrow the rows down. A row with `cell` in a kept column is wanted anyway."""
+        known = pa.array(sorted(filter(None, values)), pa.string())
+
+        def search(index: tuple[str, str]) -> list[Found]:
+            data = self._contents.storage.read(index[1])
+            table = completed(from_parquet(data, [*READ, *["columns"] * bool(cell)]))
+            columns = [
+                *table.select(SEARCHED).columns,
+                pc.utf8_slice_codeunits(table["content"], 7, 71),
+            ]
+            quoted = json.dumps(cell, ensure_ascii=False)
+            masks = [
+                pc.match_substring(table["columns"], quoted),
+                *(pc.is_in(c, known) for c in columns),
+            ]
+            rows = to_rows(table.filter(reduce(pc.or_, masks)))
+            return [Found(index[0], r) for r in rows if quoted in r.columns or wanted(index[0], r)]
+
+        with ThreadPoolExecutor() as threads:
+            return [own for found in threads.map(search, self._indexes) for own in found]
+
+
+def _keys_of(source: str) -> list[str]:
+    """By which its row is still known once it is forgotten."""
+    return [digest_of_text(source), digest_of_text(f"{source}#page=1")]
+
+
+def _signs_of(row: Row) -> set[str]:
+    return (marks_of(row) | {row.copy_of}) - {""}
+
+
+def _has_any(marks: Set[str], record: str, row: Row) -> bool:
+    return not marks.isdisjoint(_signs_of(row))

@@ -1,0 +1,113 @@
+"""The root's own record of each run: which results it used, under which names."""
+
+import json
+import time
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from cluster.storage import Storage
+from pipeline.leases import Lease
+from pipeline.quiet import redact
+from pipeline.spec import Pipeline, Step
+from stages.hashing import digest
+from stages.output import Output, Record, overwrite, read_records
+from stages.settings import Location, Reference
+
+FOLDER = "runs"
+
+
+class StepRecord(BaseModel):
+    stage: str
+    produces: str
+    needs: list[str]
+    sources: list[str]
+    settings: dict[str, Any]
+    data: str = ""
+    """A digest of the datasets that it was given, by which scores can be told to be comparable."""
+    identity: str = ""
+    status: Literal["running", "ran", "cached", "failed", "skipped"] = "skipped"
+    run_id: str | None = None
+    seconds: float = 0
+    metrics: dict[str, int | float] = {}
+
+
+class RunRecord(Record):
+    pipeline: str
+    tracking: str
+    lease: str
+    started: float
+    run_id: str | None = None
+    steps: dict[str, StepRecord]
+
+    @property
+    def identities(self) -> dict[str, str]:
+        return {name: step.identity for name, step in self.steps.items() if step.identity}
+
+    def belongs_to(self, pipeline: Pipeline) -> bool:
+        return (self.pipeline, self.tracking) == (pipeline.name, pipeline.tracking_digest)
+
+
+class Journal:
+    """One run's record, written before each step looks at the root, so that `gc` spares it."""
+
+    def __init__(self, pipeline: Pipeline, lease: Lease) -> None:
+        self._pipeline = pipeline
+        self._record = RunRecord(
+            pipeline=pipeline.name,
+            tracking=lease.tracking,
+            lease=lease.token,
+            started=time.time(),
+            steps={},
+        )
+        self._path = f"{_folder(pipeline)}/{self._record.started * 1000:014.0f}-{lease.token}.json"
+
+    def begin(self, step: Step, identity: str, inputs: Mapping[str, Output]) -> None:
+        given = [(key, inputs[ref.step], ref.part) for key, ref in step.stage.values_of(Reference)]
+        data = digest([[key, own.digest_of(part)] for key, own, part in given if own.subsets])
+        self.note(step, identity=identity, data=data, status="running")
+        overwrite(self._pipeline.storage, self._path, self._record)
+
+    def note(self, step: Step, **facts: object) -> None:
+        known = self._record.steps.get(step.name) or StepRecord(
+            stage=step.stage_name,
+            produces=step.stage.produces,
+            needs=step.needs,
+            sources=[redact(location) for _, location in step.stage.values_of(Location)],
+            settings=json.loads(redact(json.dumps(step.stage.chosen()))),
+        )
+        self._record.steps[step.name] = known.model_copy(update=facts)
+
+    def close(self, run_id: str | None) -> None:
+        """A run that only found what the one before it had left needs no record."""
+        storage, record = self._pipeline.storage, self._record
+        if all(step.status == "cached" for step in record.steps.values()):
+            paths = [path for path in storage.records(_folder(self._pipeline)) if path < self._path]
+            for last in read_records(storage, RunRecord, paths[-1:]).values():
+                if record.identities.items() <= last.identities.items() and last.run_id:
+                    return storage.remove(self._path)
+        return overwrite(storage, self._path, record.model_copy(update={"run_id": run_id}))
+
+
+def all_runs(storage: Storage) -> list[RunRecord]:
+    """Of every pipeline in the root, oldest first."""
+    paths = [path for path in storage.walk(FOLDER) if path.endswith(".json")]
+    return sorted(read_records(storage, RunRecord, paths).values(), key=lambda run: run.started)
+
+
+def runs_of(pipeline: Pipeline) -> list[RunRecord]:
+    """Oldest first."""
+    paths = pipeline.storage.records(_folder(pipeline))
+    return list(read_records(pipeline.storage, RunRecord, paths).values())
+
+
+def latest_steps(pipeline: Pipeline) -> dict[str, StepRecord]:
+    """What each of the file's steps was when it last had a result."""
+    steps = ((name, step) for run in runs_of(pipeline) for name, step in run.steps.items())
+    done = {name: step for name, step in steps if step.status in ("ran", "cached")}
+    return {name: done[name] for name in pipeline.steps if name in done}
+
+
+def _folder(pipeline: Pipeline) -> str:
+    return f"{FOLDER}/{digest(pipeline.name)[:16]}"

@@ -1,0 +1,1 @@
+"""Checks, frees and erases what a root holds."""

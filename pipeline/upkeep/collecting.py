@@ -1,0 +1,206 @@
+"""`gc`: frees what no kept run, registered model or running job refers to."""
+
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from datetime import datetime
+
+import pyarrow.compute as pc
+
+from cluster.errors import Failure
+from pipeline.catalog import identity_of
+from pipeline.history import RunRecord
+from pipeline.leases import Lease, close_abandoned_runs, hold_lease, live_leases
+from pipeline.loading import Overrides, load
+from pipeline.manifests import is_manifest
+from pipeline.planner import survey
+from pipeline.registry import versions_by_result
+from pipeline.spec import Pipeline
+from pipeline.upkeep.contents import CACHES, POOLS, Contents
+from stages.errors import SettingsError
+from stages.shards import memo
+from stages.shards.index import from_parquet
+
+KEEP_TAG = "keep"
+
+
+@dataclass(frozen=True)
+class Garbage:
+    what: str
+    bytes: int
+    paths: list[str]
+    """Records come before the files that they name."""
+
+
+@dataclass(frozen=True)
+class Collection:
+    garbage: list[Garbage]
+    removed: bool = False
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def bytes(self) -> int:
+        return sum(item.bytes for item in self.garbage)
+
+
+def gc(
+    file: str | os.PathLike[str],
+    *,
+    keep: int = 1,
+    yes: bool | Callable[[Collection], bool] = False,
+    overrides: Overrides | None = None,
+) -> Collection:
+    """Lists what can go, and removes it if `yes` is true or is a function that approves the list.
+
+    It keeps what the file describes now, the pipeline's last `keep` runs, runs that have the tag
+    `keep` in MLflow, registered models, other pipelines' results, and all that those came from.
+    """
+    pipeline = load(file, overrides)
+    if keep < 0:
+        raise SettingsError("keep counts runs, so it cannot be negative.")
+    close_abandoned_runs(pipeline)
+    shown = _Collector(pipeline, keep, live_leases(pipeline.storage)).collection()
+    if not (yes(shown) if callable(yes) else yes) or not shown.garbage:
+        return shown
+    with hold_lease(pipeline, removing=True) as lease:
+        others = live_leases(pipeline.storage, lease)
+        if any(other.removing for other in others):
+            raise Failure("Another gc or forget is at work in this root; try again after it.")
+        # A run may have started, or come to another step, since the list was made.
+        now = _Collector(pipeline, keep, others).collection()
+        approved = {path for item in shown.garbage for path in item.paths}
+        garbage = [item for item in now.garbage if approved.issuperset(item.paths)]
+        pipeline.storage.remove_all(path for item in garbage for path in item.paths)
+        if not others:  # A writer makes its folder a moment before its file.
+            pipeline.storage.prune(["steps", *POOLS, *CACHES, memo.FOLDER])
+    return Collection(garbage, True, now.notes)
+
+
+class _Collector:
+    def __init__(self, pipeline: Pipeline, keep: int, leases: list[Lease]) -> None:
+        self._pipeline, self._keep, self._is_in_use = pipeline, keep, bool(leases)
+        self._contents = Contents.of(pipeline.storage)
+        self._catalog = self._contents.catalog
+        tokens = {lease.token for lease in leases}
+        self._live = [run for run in self._catalog.runs if run.lease in tokens]
+        self._current = survey(pipeline, None).identities
+
+    def collection(self) -> Collection:
+        identities = self._kept_identities()
+        own = (path for path in self._catalog.manifests if identity_of(path) in identities)
+        kept = self._catalog.with_ancestors(
+            [*own, *versions_by_result(self._pipeline, self._catalog)]
+        )
+        garbage = list(self._results(identities | set(map(identity_of, kept))))
+        notes = ["A run is under way, so leftovers and caches stay."] * self._is_in_use
+        if unfinished := self._unfinished_data_steps():
+            notes.append(f"All shards stay, since {', '.join(unfinished)} has not finished.")
+        else:
+            garbage += self._shards(kept)
+        if not self._is_in_use:
+            listed = {path for item in garbage for path in item.paths}
+            loose = [path for path in self._contents.leftovers() if path not in listed]
+            garbage.append(self._garbage("leftovers of failed or killed attempts", loose))
+            for cache in CACHES:
+                paths = sorted(self._contents.below(cache), key=lambda p: not p.endswith(".json"))
+                garbage.append(
+                    self._garbage(f"{cache}/, a cache that is made again if needed", paths)
+                )
+        return Collection([item for item in garbage if item.paths], False, notes)
+
+    def _kept_identities(self) -> set[str]:
+        pipeline, runs = self._pipeline, self._catalog.runs
+        own = [run for run in runs if run.belongs_to(pipeline)]
+        tagged = self._tagged_runs()
+
+        def is_tagged(run: RunRecord) -> bool:
+            return not tagged.isdisjoint([run.run_id, *(s.run_id for s in run.steps.values())])
+
+        kept = [run for run in runs if not run.belongs_to(pipeline) or is_tagged(run)]
+        kept += [*self._live, *own[::-1][: self._keep]]
+        identities = {identity for run in kept for identity in run.identities.values()}
+        # Whose a result is can be told only from a run's record, so one that has none stays.
+        recorded = {identity for run in runs for identity in run.identities.values()}
+        unclaimed = set(map(identity_of, self._catalog.files)) - recorded
+        return identities | unclaimed | set(self._current.values())
+
+    def _tagged_runs(self) -> set[str]:
+        from pipeline.experiment import Experiment, every_page
+
+        experiment = Experiment.open(self._pipeline)
+        query = f"tags.{KEEP_TAG} LIKE '%'"
+        found = every_page(
+            lambda **page: experiment.client.search_runs([experiment.id], query, **page)
+        )
+        return {run.info.run_id for run in found}
+
+    def _unfinished_data_steps(self) -> list[str]:
+        """Such a step may take up any shard in the root when it goes on."""
+        latest = {run.pipeline: run for run in self._catalog.runs}.values()
+        steps = [(name, step) for run in (*latest, *self._live) for name, step in run.steps.items()]
+        open_ = [
+            (name, step.produces) for name, step in steps if step.status in ("running", "failed")
+        ]
+        open_ += [
+            (name, self._pipeline.steps[name].stage.produces)
+            for name, identity in self._current.items()
+            if not ((path := self._catalog.latest(identity)) and self._catalog.is_whole(path))
+        ]
+        return sorted({name for name, produces in open_ if produces in ("dataset", "links")})
+
+    def _results(self, kept: set[str]) -> Iterator[Garbage]:
+        folders = defaultdict[str, list[str]](list)
+        for path in sorted(self._catalog.files, key=lambda path: not is_manifest(path)):
+            folders[identity_of(path)].append(path)
+        busy = {identity for run in self._live for identity in run.identities.values()}
+        for identity, paths in folders.items():
+            if identity not in kept:
+                yield self._garbage(self._describe(paths[0]), paths)
+            elif is_manifest(paths[0]) and identity not in busy:
+                checkpoints = [path for path in paths if path.split("/")[2] == "checkpoints"]
+                yield self._garbage(
+                    f"checkpoints of the finished {self._describe(paths[0])}", checkpoints
+                )
+
+    def _shards(self, kept: Iterable[str]) -> Iterator[Garbage]:
+        storage, contents, needed = self._pipeline.storage, self._contents, set()
+        for output in (self._catalog.manifests[path].output for path in kept):
+            needed |= {tar.path for tar in output.tars}
+            # A rejected sample's image stays too, since a looser rule would fetch it again.
+            for part in output.files if output.subsets and output.metrics["rejected"] else ():
+                if part.path in contents.sizes:
+                    needed |= set(
+                        pc.unique(from_parquet(storage.read(part.path), ["tar"])["tar"]).to_pylist()
+                    )
+        for path, receipt in contents.receipts.items():
+            # One without images remembers failures, which would otherwise be asked for again.
+            if (
+                receipt.tar.path not in needed
+                and receipt.has_images
+                and not path.startswith("frozen/")
+            ):
+                paths = [
+                    path,
+                    *(file.path for file in receipt.files),
+                    *storage.walk(memo.folder_of(receipt.tar.path)),
+                ]
+                yield self._garbage(
+                    f"a shard of {receipt.inputs:,} inputs that no kept dataset has", paths
+                )
+        for path, scan in contents.scans.items():
+            if scan.images.path not in needed:
+                yield self._garbage(
+                    "a scanned archive that no kept crawl has",
+                    [path, *(f.path for f in scan.files)],
+                )
+
+    def _describe(self, path: str) -> str:
+        uses = self._catalog.uses_of(path)
+        if not uses:
+            return f"result {identity_of(path)[:8]}"
+        run, name, step = uses[0]
+        return f"{name} ({step.stage}) from {datetime.fromtimestamp(run.started):%Y-%m-%d %H:%M}"
+
+    def _garbage(self, what: str, paths: list[str]) -> Garbage:
+        return Garbage(what, sum(self._contents.sizes.get(path, 0) for path in paths), paths)

@@ -1,0 +1,1 @@
+"""Whole datasets as columns, worked on in blocks and hash partitions."""
