@@ -17,7 +17,7 @@ from PIL import Image
 
 from benchmarks.common import KEEP_FREED_MEMORY, SHARDMILL, data_folder, timed
 
-RULES = {"min_words": 5, "min_image_size": 200, "max_aspect_ratio": 3}
+RULES = {"min_words": 8, "min_image_size": 200, "max_aspect_ratio": 3}
 COPY_SHARE = 0.05
 PEER = Path(__file__).with_name("curation_peer.py")
 

@@ -62,7 +62,7 @@ def captions(folder: Path, count: int, model: str, top_share: float) -> None:
             (image, pairs[donors.get(n, n)][1], n in donors) for n, (image, _) in enumerate(pairs)
         ]
         csv.writer(table).writerows([("image", "caption", "swapped"), *rows])
-    raw = {"stage": "ingest", "source": "pairs.csv", "images": str(flickr / "images")}
+    raw = {"stage": "ingest", "source": "pairs.csv", "images": str(flickr)}
     rows = curated(folder, raw | {"keep_columns": "swapped"}, score_with=model, top_share=top_share)
     for name, mark in (("swapped", "True"), ("other", "False")):
         gone = [bool(row.reason) for row in rows if mark in row.columns]

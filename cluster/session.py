@@ -1,7 +1,9 @@
 """The cluster as stages see it. Ray is imported, and started, only when there is work for it."""
 
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from copy import copy
 from typing import Any, NamedTuple, Self, TypeVar
 
 from cluster.storage import Storage
@@ -30,6 +32,8 @@ class Cluster:
         self.code_folders = tuple(code_folders)
         self._session = ExitStack()
         self._connected = False
+        self._users = 1
+        self._stopping = threading.Event()
 
     def __enter__(self) -> Self:
         return self
@@ -39,6 +43,7 @@ class Cluster:
         self._session.close()
 
     def resources(self) -> Resources:
+        """Of the whole cluster."""
         self._connect()
         import ray
 
@@ -46,6 +51,27 @@ class Cluster:
         cpus = [int(node.get("CPU", 0)) for node in nodes]
         gpus = sum(int(node.get("GPU", 0)) for node in nodes)
         return Resources(max(1, sum(cpus)), gpus, max(1, *cpus))
+
+    def own_resources(self) -> Resources:
+        cpus, gpus, per_node = self.resources()
+        return Resources(
+            max(1, cpus // self._users), gpus and max(1, gpus // self._users), per_node
+        )
+
+    def shared_by(self, users: int) -> Self:
+        """The same connection, on which models take only their part of the cores and GPUs."""
+        self._connect()
+        part = copy(self)
+        part._users = users
+        return part
+
+    def stop(self) -> None:
+        """Passes Ctrl-C, which only the main thread gets, on to the threads that share it."""
+        self._stopping.set()
+
+    def check_stopping(self) -> None:
+        if self._stopping.is_set():
+            raise KeyboardInterrupt
 
     def map(self, function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
         """Runs one task an item, yielding results as they finish.
@@ -73,11 +99,15 @@ class Cluster:
                 due += 1
 
     def map_on_devices(
-        self, set_up: Callable[[Worker], Callable[[Item], Result]], items: Iterable[Item]
+        self,
+        set_up: Callable[[Worker], Callable[[Item], Result]],
+        items: Iterable[Item],
+        is_small: bool,
     ) -> Iterator[Result]:
-        """As `map_with`, for a model: a worker has a GPU if there is any, or several cores."""
-        cpus, gpus, per_node = self.resources()
-        cores = max(1, min(cpus // max(1, gpus), per_node, MOST_CORES_PER_MODEL))
+        """As `map_with`, for a model. Without GPUs, a large one is shared by several cores."""
+        cpus, gpus, per_node = self.own_resources()
+        most = 1 if is_small and not gpus else MOST_CORES_PER_MODEL
+        cores = max(1, min(cpus // max(1, gpus), per_node, most))
         worker = Worker(send=lambda message: None, cpus=cores, gpu=0 if gpus else None)
         from cluster import actors
 
@@ -122,7 +152,7 @@ class Cluster:
 
         Returns the result of rank 0. If a worker dies, all start the function again.
         """
-        resources = self.resources()
+        resources = self.own_resources()
         from cluster import groups, tasks
 
         shape = groups.Shape.fit(workers, resources, one_machine=self.address is None)

@@ -9,16 +9,21 @@ if TYPE_CHECKING:
     from pipeline.demonstration import demo as demo
     from pipeline.downloader import download as download
     from pipeline.exporter import export as export
+    from pipeline.models.asking import load_model as load_model
+    from pipeline.models.asking import predict as predict
     from pipeline.planner import plan as plan
     from pipeline.reporting.page import report as report
     from pipeline.results import RunResult as RunResult
-    from pipeline.runner import reprocess as reprocess
-    from pipeline.runner import run as run
     from pipeline.starter.writing import init as init
+    from pipeline.sweeps.comparing import compare as compare
+    from pipeline.sweeps.reproducing import reproduce as reproduce
+    from pipeline.sweeps.sweeping import run as run
+    from pipeline.sweeps.sweeping import sweep as sweep
     from pipeline.tracing import lineage as lineage
     from pipeline.upkeep.checking import verify as verify
     from pipeline.upkeep.collecting import gc as gc
     from pipeline.upkeep.forgetting import forget as forget
+    from pipeline.upkeep.redoing import reprocess as reprocess
     from pipeline.viewer import ui as ui
     from stages.errors import SettingsError as SettingsError
     from stages.pretrain.loader import Loader as Loader
@@ -29,6 +34,7 @@ _MODULES = {
     "Loader": "stages.pretrain.loader",
     "RunResult": "pipeline.results",
     "SettingsError": "stages.errors",
+    "compare": "pipeline.sweeps.comparing",
     "dataset": "pipeline.datasets",
     "demo": "pipeline.demonstration",
     "download": "pipeline.downloader",
@@ -37,10 +43,14 @@ _MODULES = {
     "gc": "pipeline.upkeep.collecting",
     "init": "pipeline.starter.writing",
     "lineage": "pipeline.tracing",
+    "load_model": "pipeline.models.asking",
     "plan": "pipeline.planner",
+    "predict": "pipeline.models.asking",
     "report": "pipeline.reporting.page",
-    "reprocess": "pipeline.runner",
-    "run": "pipeline.runner",
+    "reprocess": "pipeline.upkeep.redoing",
+    "reproduce": "pipeline.sweeps.reproducing",
+    "run": "pipeline.sweeps.sweeping",
+    "sweep": "pipeline.sweeps.sweeping",
     "ui": "pipeline.viewer",
     "verify": "pipeline.upkeep.checking",
 }

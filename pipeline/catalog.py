@@ -69,8 +69,8 @@ class Catalog:
                 for earlier, split in self._by_digest.get(digest, ()):
                     # `evaluate` names the whole dataset, and then the split.
                     own = rest if rest in self.manifests[earlier].output.subsets else ""
-                    links += [Link(setting, digest, earlier, split or own)] * (earlier != path)
-        return list(dict.fromkeys(links))
+                    links.append(Link(setting, digest, earlier, split or own))
+        return [link for link in dict.fromkeys(links) if link.path != path]
 
     def with_ancestors(self, paths: Iterable[str]) -> list[str]:
         found = list(dict.fromkeys(paths))
@@ -101,7 +101,7 @@ class Catalog:
     def _taught_by(self, model: str, visited: set[str]) -> Iterator[Link]:
         visited.add(model)
         for link in self.links_of(model):
-            if not self.manifests[link.path].is_a_model:
-                yield from [link] * (link.setting != "validation")
-            elif link.path not in visited:
-                yield from self._taught_by(link.path, visited)
+            if self.manifests[link.path].is_a_model:
+                yield from () if link.path in visited else self._taught_by(link.path, visited)
+            elif self.manifests[model].learnt_from(link.setting):
+                yield link

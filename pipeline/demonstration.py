@@ -10,7 +10,7 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 from pipeline.results import RunResult
-from pipeline.runner import run
+from pipeline.sweeps.sweeping import run
 from stages.batching import batched
 from stages.errors import SettingsError
 

@@ -4,7 +4,7 @@ import re
 import sys
 import textwrap
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from pipeline.results import StepResult
 from stages.events import Event, Note, Progress
@@ -19,6 +19,10 @@ def printable(text: str) -> str:
     return CONTROLS.sub("?", text)
 
 
+def headlines(metrics: Collection[str]) -> list[str]:
+    return [name for name in metrics if name.endswith(HEADLINES)] or list(metrics)[:4]
+
+
 def summary(result: StepResult) -> str:
     """The few figures that matter most."""
     metrics = result.metrics
@@ -31,15 +35,14 @@ def summary(result: StepResult) -> str:
         return "{links:,} links from {pages:,} pages".format_map(metrics)
     if "samples_seen" in metrics:
         return "{steps:,} steps, {samples_seen:,} samples, loss {loss:.3f}".format_map(metrics)
-    shown = [name for name in metrics if name.endswith(HEADLINES)] or list(metrics)[:4]
-    return ", ".join(f"{name} {round(metrics[name], 3):,}" for name in shown)
+    return ", ".join(f"{name} {round(metrics[name], 3):,}" for name in headlines(metrics))
 
 
 class Display:
     """Plain lines. It writes nothing if it is quiet."""
 
-    def __init__(self, steps: Sequence[str], quiet: bool) -> None:
-        self.quiet = quiet
+    def __init__(self, steps: Sequence[str], quiet: bool, prefix: str = "") -> None:
+        self.quiet, self._prefix = quiet, printable(prefix)
         self.width = max(map(len, steps))
         self._started = self._last_line = time.monotonic()
 
@@ -81,7 +84,8 @@ class Display:
             self._write(step.ljust(self.width), status, lines)
 
     def _write(self, name: str, status: str, text: str) -> None:
-        print(f"{name}  {status:7}  {text}", file=sys.stderr, flush=True)
+        # In one write, since a sweep's variants share the stream.
+        print(f"{self._prefix}{name}  {status:7}  {text}\n", end="", file=sys.stderr, flush=True)
 
 
 def open_display(steps: Sequence[str], quiet: bool) -> Display:

@@ -48,12 +48,14 @@ class Document:
         self.places[keys] = place
         holder[keys[-1]] = self._parse(value, keys, place) if isinstance(value, str) else value
 
-    def error(self, keys: Sequence[object], message: str) -> SettingsError:
-        """Names the place of the last of the keys that was written down."""
+    def place_of(self, keys: Sequence[object]) -> str:
+        """Of the last of the keys that was written down."""
         path = tuple(map(str, keys))
         known = (path[:length] for length in range(len(path), 0, -1))
-        place = next((self.places[keys] for keys in known if keys in self.places), self.name)
-        return SettingsError(f"{place}: {message}")
+        return next((self.places[keys] for keys in known if keys in self.places), self.name)
+
+    def error(self, keys: Sequence[object], message: str) -> SettingsError:
+        return SettingsError(f"{self.place_of(keys)}: {message}")
 
     def _parse(self, text: str | bytes, keys: Keys, place: str | None) -> Any:
         try:

@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -25,10 +26,27 @@ for _name, _value in MLFLOW_ENVIRONMENT.items():
     os.environ.setdefault(_name, _value)
 
 from mlflow import MlflowClient, MlflowException  # noqa: E402
-from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, Run, RunTag  # noqa: E402
+from mlflow.entities import (  # noqa: E402
+    Dataset,
+    DatasetInput,
+    InputTag,
+    LoggedModel,
+    Metric,
+    Param,
+    Run,
+    RunTag,
+    ViewType,
+)
+from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository  # noqa: E402
 
 LEASE_TAG = "shardmill.lease"
 LONGEST_VALUE = 5000
+
+
+def client_for(uri: str) -> MlflowClient:
+    for noisy in ("mlflow", "alembic", "urllib3"):
+        logging.getLogger(noisy).setLevel(logging.ERROR)
+    return MlflowClient(uri, uri)
 
 
 @dataclass(frozen=True)
@@ -39,8 +57,6 @@ class Experiment:
 
     @classmethod
     def open(cls, pipeline: Pipeline) -> Self:
-        for noisy in ("mlflow", "alembic", "urllib3"):
-            logging.getLogger(noisy).setLevel(logging.ERROR)
         uri = pipeline.tracking_uri
         try:
             if not uri.startswith("sqlite:///"):
@@ -60,7 +76,7 @@ class Experiment:
 
     @classmethod
     def _find(cls, pipeline: Pipeline, artifacts: str | None) -> Self:
-        client, name = MlflowClient(pipeline.tracking_uri), pipeline.name
+        client, name = client_for(pipeline.tracking_uri), pipeline.name
         if not (found := client.get_experiment_by_name(name)):
             kind = {
                 "mlflow.experimentKind": "custom_model_development"
@@ -82,6 +98,8 @@ class Experiment:
                 for table, column in (
                     ("experiments", "artifact_location"),
                     ("runs", "artifact_uri"),
+                    ("logged_models", "artifact_location"),
+                    ("model_versions", "storage_location"),
                 ):
                     update = f"update {table} set {column} = replace({column}, ?, ?)"
                     connection.execute(update, (old, artifacts))
@@ -128,14 +146,30 @@ class Experiment:
             self.client.log_artifact(run_id, os.path.join(scratch, base), folder or None)
 
     def remove_artifact(self, run_id: str, name: str) -> None:
-        from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
-
         if run := self.find_run(run_id):
             store = get_artifact_repository(run.info.artifact_uri, self.pipeline.tracking_uri)
             if name in (
                 file.path for file in store.list_artifacts(posixpath.dirname(name) or None)
             ):
                 store.delete_artifacts(name)
+
+    def models_of(self, run: Run) -> list[LoggedModel]:
+        query = f"source_run_id = '{run.info.run_id}'"
+        return list(self.client.search_logged_models([run.info.experiment_id], query))
+
+    def remove_models_of(self, run_id: str) -> None:
+        for model in self.models_of(run) if (run := self.find_run(run_id)) else ():
+            self.client.delete_logged_model(model.model_id)
+            get_artifact_repository(
+                model.artifact_location, self.pipeline.tracking_uri
+            ).delete_artifacts()
+
+    def run_ids(self, query: str = "", view: int = ViewType.ACTIVE_ONLY) -> set[str]:
+        found = every_page(partial(self.client.search_runs, [self.id], query, view))
+        return {run.info.run_id for run in found}
+
+    def deleted_runs(self) -> set[str]:
+        return self.run_ids(view=ViewType.DELETED_ONLY)
 
     def find_run(self, run_id: str) -> Run | None:
         try:
@@ -165,4 +199,6 @@ def every_page(search: Callable[..., Any]) -> Iterator[Any]:
 
 def is_passing(error: Exception) -> bool:
     """Whether a call that failed so is worth making again."""
-    return not isinstance(error, MlflowException) or error.get_http_status_code() >= 429
+    if isinstance(error, MlflowException):
+        return bool(error.get_http_status_code() >= 429)
+    return not isinstance(error, FileNotFoundError | ImportError | TypeError | ValueError)

@@ -3,9 +3,9 @@
 import json
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
-from cluster.storage import Storage
+from cluster.storage import Storage, Stored
 from pipeline.leases import close_abandoned_runs
 from pipeline.loading import Overrides, load
 from pipeline.planner import finished_output
@@ -16,8 +16,8 @@ from stages.shards.export import export_dataset
 
 MARKER = ".shardmill-export"
 EXPORTED = re.compile(
-    r"(links-)?\d{5,}\.(tar|parquet)|(sizes|config|tokenizer|scores)\.json|model\.safetensors"
-    r"|(pages|regions|words)\.csv"
+    r"(links-|predictions-)?\d{5,}\.(tar|parquet)|(sizes|config|tokenizer|scores)\.json|model\.safetensors"
+    r"|(pages|regions|words|predictions)\.csv"
 )
 PAGE_FOLDERS = ("text", "crops")
 
@@ -55,7 +55,9 @@ def export(
         raise SettingsError(f"{folder} already holds {min(taken)}; export to an empty folder.")
     target.write(MARKER, _listing(earlier))
 
-    if dataset is not None:
+    if output.tables and not (reference.part or shard_size):
+        names = _export_tables(pipeline.storage, output.tables, target)
+    elif dataset is not None:
         size = shard_size or getattr(stage, "shard_size", None) or 10_000
         names = export_dataset(dataset, target, size)
         if has_pages:
@@ -72,6 +74,17 @@ def export(
         target.remove(name)
     target.write(MARKER, _listing(names))
     return names
+
+
+def _export_tables(storage: Storage, tables: Sequence[Stored], target: Storage) -> list[str]:
+    """Parquet stays in parts, and CSV becomes one file."""
+    if not tables[0].name.endswith(".csv"):
+        return [target.write(table.name, storage.read(table.path)).path for table in tables]
+    with target.writing("predictions.csv") as draft:
+        for number, table in enumerate(tables):
+            data = storage.read(table.path)
+            draft.file.write(data.partition(b"\r\n")[2] if number else data)
+    return [draft.stored.path]
 
 
 def _listing(names: Iterable[str]) -> bytes:

@@ -3,9 +3,10 @@
 import json
 import os
 import re
-from collections.abc import Callable, Iterator, Set
+from collections.abc import Callable, Set
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial, reduce
+from itertools import product
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -19,7 +20,7 @@ from stages.hashing import digest_of_text
 from stages.shards.blocklist import MARKED_COLUMNS, marks_of
 from stages.shards.index import Row, completed, from_parquet, to_rows
 
-READ = (*MARKED_COLUMNS, "page", "detail", "copy_of")
+READ = (*MARKED_COLUMNS, "detail", "copy_of")
 SEARCHED = ("key", "source", "sha256", "original_sha256", "copy_of")
 
 
@@ -42,24 +43,28 @@ class Finder:
     def named_by(self, query: str) -> list[Found]:
         """By URL, key, checksum or `source`, or by the path of a file, even one that is gone."""
         content = self.content_of(query)
-        places = dict(self._names_of(query))
+        places = self._names_of(query)
         keys = {key: name for name in [query, *places] for key in _keys_of(name)}
         hashes = {query.lower(), content} - {None}
 
         def is_named(record: str, row: Row) -> bool:
             name = row.source or keys.get(row.key)
             in_its_step = name in places and identity_of(record) in places[name]
-            return name == query or in_its_step or not hashes.isdisjoint({row.key, *marks_of(row)})
+            return (
+                name == query
+                or in_its_step
+                or not hashes.isdisjoint({row.key, row.sha256, *marks_of(row)})
+            )
 
-        return self._search(
-            {query, *places, *keys, *hashes}, is_named, query * is_web_address(query)
-        )
+        url = query if is_web_address(query) else ""
+        return self._search({query, *places, *keys, *hashes}, is_named, url)
 
     def with_copies(self, named: list[Found]) -> list[Found]:
         """Adds the same bytes from other sources, a document's other pages, and the near-copies
         that `curate` has found."""
         found, marks = named, set[str]()
-        while marks < (marks := marks.union(*(_signs_of(own.row) for own in found))):
+        while new := {sign for own in found for sign in _signs_of(own.row)} - marks:
+            marks |= new
             values = marks | {own.row.key for own in found} | {own.row.source for own in found}
             found = [*named, *self._search(values, partial(_has_any, marks))]
         return list({(own.record, own.row.key): own for own in found}.values())
@@ -74,20 +79,15 @@ class Finder:
             return [query]
         return [os.path.abspath(os.path.join(base, query)) for base in (".", self._pipeline.folder)]
 
-    def _names_of(self, query: str) -> Iterator[tuple[str, set[str]]]:
+    def _names_of(self, query: str) -> dict[str, set[str]]:
         """What steps would call the file, each name with the identities of those steps."""
+        steps = (step for run in self._contents.catalog.runs for step in run.steps.values())
+        bases = {(b, step.identity) for step in steps for own in step.sources for b in _bases(own)}
         names: dict[str, set[str]] = {}
-        for step in (step for run in self._contents.catalog.runs for step in run.steps.values()):
-            for source in step.sources:
-                literal = re.sub(r"/[^/]*[*?{].*", "", source)
-                is_file = literal == source and "." in os.path.basename(source)
-                beside = [os.path.dirname(source), f"{os.path.dirname(source)}/images"] * is_file
-                for path in self._paths_of(query):
-                    for base in filter(
-                        lambda base: path.startswith(f"{base}/"), [literal, *beside]
-                    ):
-                        names.setdefault(path.removeprefix(f"{base}/"), set()).add(step.identity)
-        return iter(names.items())
+        for path, (base, identity) in product(self._paths_of(query), bases):
+            if path.startswith(f"{base}/"):
+                names.setdefault(path.removeprefix(f"{base}/"), set()).add(identity)
+        return names
 
     def _search(
         self, values: Set[str | None], wanted: Callable[[str, Row], bool], cell: str = ""
@@ -97,7 +97,7 @@ class Finder:
 
         def search(index: tuple[str, str]) -> list[Found]:
             data = self._contents.storage.read(index[1])
-            table = completed(from_parquet(data, [*READ, *["columns"] * bool(cell)]))
+            table = completed(from_parquet(data, [*READ, "columns"] if cell else READ))
             columns = [
                 *table.select(SEARCHED).columns,
                 pc.utf8_slice_codeunits(table["content"], 7, 71),
@@ -114,13 +114,20 @@ class Finder:
             return [own for found in threads.map(search, self._indexes) for own in found]
 
 
+def _bases(source: str) -> list[str]:
+    """The folders that the paths of a source's samples may start from."""
+    literal, beside = re.sub(r"/[^/]*[*?{].*", "", source), os.path.dirname(source)
+    is_a_table = literal == source and "." in os.path.basename(source)
+    return [literal, beside, f"{beside}/images"] if is_a_table else [literal]
+
+
 def _keys_of(source: str) -> list[str]:
     """By which its row is still known once it is forgotten."""
     return [digest_of_text(source), digest_of_text(f"{source}#page=1")]
 
 
 def _signs_of(row: Row) -> set[str]:
-    return (marks_of(row) | {row.copy_of}) - {""}
+    return marks_of(row) if row.page or not row.copy_of else marks_of(row) | {row.copy_of}
 
 
 def _has_any(marks: Set[str], record: str, row: Row) -> bool:

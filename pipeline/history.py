@@ -1,14 +1,16 @@
 """The root's own record of each run: which results it used, under which names."""
 
 import json
+import posixpath
 import time
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from cluster.storage import Storage
 from pipeline.leases import Lease
+from pipeline.manifests import Recipe
 from pipeline.quiet import redact
 from pipeline.spec import Pipeline, Step
 from stages.hashing import digest
@@ -24,11 +26,14 @@ class StepRecord(BaseModel):
     needs: list[str]
     sources: list[str]
     settings: dict[str, Any]
+    deciding: dict[str, Any] = {}
+    """The settings that affect its result. One that names files has a digest of their content."""
     data: str = ""
-    """A digest of the datasets that it was given, by which scores can be told to be comparable."""
+    """A digest of the datasets that it was scored on, by which scores are comparable."""
     identity: str = ""
     status: Literal["running", "ran", "cached", "failed", "skipped"] = "skipped"
     run_id: str | None = None
+    digest: str | None = None
     seconds: float = 0
     metrics: dict[str, int | float] = {}
 
@@ -39,11 +44,18 @@ class RunRecord(Record):
     lease: str
     started: float
     run_id: str | None = None
+    varied: dict[str, Any] = Field({})
     steps: dict[str, StepRecord]
 
     @property
     def identities(self) -> dict[str, str]:
         return {name: step.identity for name, step in self.steps.items() if step.identity}
+
+    def leading_to(self, step: str) -> list[str]:
+        names = [step]
+        for name in names:  # It grows meanwhile.
+            names += [own for own in self.steps[name].needs if own not in names]
+        return names
 
     def belongs_to(self, pipeline: Pipeline) -> bool:
         return (self.pipeline, self.tracking) == (pipeline.name, pipeline.tracking_digest)
@@ -59,14 +71,21 @@ class Journal:
             tracking=lease.tracking,
             lease=lease.token,
             started=time.time(),
+            varied=_redacted(pipeline.varied),
             steps={},
         )
         self._path = f"{_folder(pipeline)}/{self._record.started * 1000:014.0f}-{lease.token}.json"
 
-    def begin(self, step: Step, identity: str, inputs: Mapping[str, Output]) -> None:
+    def begin(self, step: Step, recipe: Recipe, inputs: Mapping[str, Output]) -> None:
         given = [(key, inputs[ref.step], ref.part) for key, ref in step.stage.values_of(Reference)]
-        data = digest([[key, own.digest_of(part)] for key, own, part in given if own.subsets])
-        self.note(step, identity=identity, data=data, status="running")
+        scored = [[key, own.digest_of(part)] for key, own, part in given if own.subsets]
+        data = digest([pair for pair in scored if pair[0] != "train"])
+        deciding = {key: x for key, x in step.settings.items() if key in recipe.settings}
+        contents = digest(recipe.sources)[:8]
+        for key, location in step.stage.values_of(Location):
+            deciding[key] = f"{posixpath.basename(location)} ({contents})"
+        facts = {"identity": recipe.identity, "data": data, "deciding": _redacted(deciding)}
+        self.note(step, status="running", **facts)
         overwrite(self._pipeline.storage, self._path, self._record)
 
     def note(self, step: Step, **facts: object) -> None:
@@ -75,19 +94,38 @@ class Journal:
             produces=step.stage.produces,
             needs=step.needs,
             sources=[redact(location) for _, location in step.stage.values_of(Location)],
-            settings=json.loads(redact(json.dumps(step.stage.chosen()))),
+            settings=_redacted(step.stage.chosen()),
         )
         self._record.steps[step.name] = known.model_copy(update=facts)
 
-    def close(self, run_id: str | None) -> None:
-        """A run that only found what the one before it had left needs no record."""
+    def repeated_run(self) -> str | None:
+        """The id of a run that came to the same results: the last one, or for a variant any."""
         storage, record = self._pipeline.storage, self._record
-        if all(step.status == "cached" for step in record.steps.values()):
-            paths = [path for path in storage.records(_folder(self._pipeline)) if path < self._path]
-            for last in read_records(storage, RunRecord, paths[-1:]).values():
-                if record.identities.items() <= last.identities.items() and last.run_id:
-                    return storage.remove(self._path)
-        return overwrite(storage, self._path, record.model_copy(update={"run_id": run_id}))
+        if any(step.status != "cached" for step in record.steps.values()):
+            return None
+        paths = [path for path in storage.records(_folder(self._pipeline)) if path < self._path]
+        earlier = read_records(storage, RunRecord, paths if record.varied else paths[-1:])
+        for run in earlier.values():
+            done = {name: own.identity for name, own in run.steps.items() if own.digest}
+            if (
+                run.run_id
+                and run.varied == record.varied
+                and record.identities.items() <= done.items()
+            ):
+                return run.run_id
+        return None
+
+    def close(self, run_id: str | None) -> None:
+        overwrite(
+            self._pipeline.storage, self._path, self._record.model_copy(update={"run_id": run_id})
+        )
+
+    def discard(self) -> None:
+        self._pipeline.storage.remove(self._path)
+
+
+def _redacted(settings: Mapping[str, object]) -> dict[str, Any]:
+    return json.loads(redact(json.dumps(settings)))
 
 
 def all_runs(storage: Storage) -> list[RunRecord]:

@@ -37,15 +37,27 @@ class PipelineFile(Settings):
     """An MLflow tracking URI. By default `MLFLOW_TRACKING_URI`, or else SQLite on local disk."""
     steps: dict[Name, dict[str, Any]] = Field(min_length=1)
     """Each step's `stage` and settings, by name."""
+    sweep: Any = None
+    """Variants to run: each `STEP.KEY` with a list of values, or a list of such grids."""
 
 
 def load(file: str | os.PathLike[str], overrides: Overrides | None = None) -> Pipeline:
-    document = Document.read(Path(file))
-    folder = Path(os.path.abspath(file)).parent
+    return from_document(*read_document(file, overrides))
+
+
+def read_document(
+    file: str | os.PathLike[str], overrides: Overrides | None
+) -> tuple[Document, Path]:
+    """Also the folder that its paths start from."""
+    document, folder = Document.read(Path(file)), Path(os.path.abspath(file)).parent
     if not isinstance(document.data, dict):
         raise document.error((), "a pipeline file needs `steps:`, with a step on each line below.")
     for path, value in (overrides or {}).items():
-        _override(document, path, value, folder)
+        override(document, path, value, folder, f"--set {path}")
+    return document, folder
+
+
+def from_document(document: Document, folder: Path) -> Pipeline:
     head = validate(PipelineFile, document.data, document, (), folder)
     root = str(head.root or folder / STATE_FOLDER)
     try:
@@ -55,28 +67,28 @@ def load(file: str | os.PathLike[str], overrides: Overrides | None = None) -> Pi
     except (ValueError, ImportError) as error:
         raise document.error(["root"], f"root: {error}.") from error
     tracking = _tracking(head.tracking, folder)
-    bare = Pipeline(head.name or Path(file).stem, folder, Storage(root), tracking, {}, document)
+    bare = Pipeline(
+        head.name or Path(document.name).stem, folder, Storage(root), tracking, {}, document
+    )
     steps = {name: _step(name, fields, bare) for name, fields in head.steps.items()}
     pipeline = replace(bare, steps=_in_order(steps, document))
     _check_inputs(pipeline)
     return pipeline
 
 
-def _override(document: Document, path: str, value: object, folder: Path) -> None:
+def override(document: Document, path: str, value: object, folder: Path, place: str) -> None:
     keys: Keys = tuple(path.removeprefix("steps.").split(".", 2))
     steps = document.data.get("steps")
     if len(keys) > 1 and isinstance(steps, dict):
         if not isinstance(fields := steps.get(keys[0]), dict):
-            raise SettingsError(
-                f"--set {path}: there is no step {keys[0]}. {suggest(keys[0], steps)}"
-            )
+            raise SettingsError(f"{place}: there is no step {keys[0]}. {suggest(keys[0], steps)}")
         alternatives = _stage_class(keys[0], fields, document, folder).alternatives
         for other in (
             alternatives if keys[1] in alternatives and value not in (None, "null") else ()
         ):
             fields.pop(other, None)
         keys = ("steps", *keys)
-    document.set(keys, value, f"--set {path}")
+    document.set(keys, value, place)
 
 
 def _tracking(written: str | None, folder: Path) -> str | None:

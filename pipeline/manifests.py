@@ -44,6 +44,11 @@ class Manifest(Record):
         """By split, with the whole under the empty name."""
         return {"": self.output.digest} | {n: s.digest for n, s in self.output.subsets.items()}
 
+    def learnt_from(self, setting: str) -> bool:
+        """Whether a dataset that this setting names went into its weights."""
+        unlearnt = ("from", "truth") if self.recipe.stage == "evaluate" else ("validation",)
+        return self.is_a_model and setting not in unlearnt
+
     @property
     def is_a_model(self) -> bool:
         return any(file.name == "model.safetensors" for file in self.output.files)

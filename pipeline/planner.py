@@ -6,9 +6,10 @@ from typing import Literal, NamedTuple
 
 from pipeline.inventory import list_sources, with_contents
 from pipeline.leases import close_abandoned_runs
-from pipeline.loading import Overrides, check_split, load
+from pipeline.loading import Overrides, check_split
 from pipeline.manifests import Recipe, Slot, last_recipe, recipe_of, slot_for
 from pipeline.spec import Pipeline, Step
+from pipeline.sweeps.variants import shared_steps, variants_of
 from pipeline.upkeep.pending import finish_takedowns
 from stages.errors import SettingsError
 from stages.output import Output
@@ -25,10 +26,18 @@ class PlannedStep:
 def plan(
     file: str | os.PathLike[str], *, overrides: Overrides | None = None, until: str | None = None
 ) -> dict[str, PlannedStep]:
-    """Checks a pipeline and its sources, and does none of its work."""
-    pipeline = load(file, overrides)
-    close_abandoned_runs(pipeline)
-    return survey(pipeline, until).planned
+    """Checks a pipeline and its sources, and does none of its work.
+
+    Of a sweep, a step that is not the same in all variants comes once for each, as `STEP[VARIANT]`.
+    """
+    variants = variants_of(file, overrides)
+    close_abandoned_runs(variants[0])
+    shared = shared_steps(variants)
+    return {
+        name if name in shared else f"{name}[{variant.title}]": step
+        for variant in variants
+        for name, step in survey(variant, until).planned.items()
+    }
 
 
 class Survey(NamedTuple):
@@ -87,5 +96,7 @@ def finished_output(pipeline: Pipeline, reference: Reference) -> Output:
         reason = planned[reference.step].reason
         raise SettingsError(
             f"{reference.step} is not up to date ({reason}); run the pipeline first."
+            + " For a variant, give its settings with --set."
+            * bool(pipeline.document.data.get("sweep"))
         )
     return outputs[reference.step]

@@ -1,5 +1,6 @@
 """Models named as `models:/NAME@ALIAS` or `models:/NAME/VERSION`."""
 
+import re
 import tempfile
 from collections import defaultdict
 from contextlib import suppress
@@ -13,6 +14,8 @@ from stages.errors import SettingsError
 from stages.hashing import digest
 
 if TYPE_CHECKING:
+    from mlflow import MlflowClient
+
     from pipeline.catalog import Catalog
 
 PREFIX = "models:/"
@@ -22,7 +25,14 @@ def pin(pipeline: Pipeline, name: str) -> str:
     """A local folder with the files of the version that the name stands for now."""
     from pipeline.experiment import Experiment
 
-    client = Experiment.open(pipeline).client
+    Experiment.open(pipeline)  # It follows a root that has moved.
+    return fetch_version(pipeline.tracking_uri, name, pipeline.local_state / "models")
+
+
+def fetch_version(uri: str, name: str, cache: Path) -> str:
+    from pipeline.experiment import client_for
+
+    client = client_for(uri)
     from mlflow import MlflowException, artifacts
 
     model, at, alias = name.removeprefix(PREFIX).partition("@")
@@ -31,16 +41,12 @@ def pin(pipeline: Pipeline, name: str) -> str:
             version = client.get_model_version_by_alias(model, alias)
         else:
             version = client.get_model_version(*model.rpartition("/")[::2])
-        folder = (
-            pipeline.local_state / "models" / digest([version.source, version.creation_timestamp])
-        )
+        folder = cache / digest([version.source, version.creation_timestamp])
         if not folder.exists():
             folder.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
                 source = client.get_model_version_download_uri(version.name, version.version)
-                artifacts.download_artifacts(
-                    source, dst_path=f"{scratch}/model", tracking_uri=pipeline.tracking_uri
-                )
+                artifacts.download_artifacts(source, dst_path=f"{scratch}/model", tracking_uri=uri)
                 with suppress(OSError):  # Another run was first.
                     Path(scratch, "model").rename(folder)
     except MlflowException as error:
@@ -53,27 +59,40 @@ def versions_by_result(pipeline: Pipeline, catalog: "Catalog") -> dict[str, list
 
     A version is recognised by the run that it names, or by where its files came from.
     """
+    from pipeline.catalog import identity_of
     from pipeline.experiment import Experiment, every_page
 
     by_sign = defaultdict[str | None, list[str]](list)
     for path, manifest in catalog.manifests.items():
         if manifest.is_a_model:
-            weights, identity = manifest.output.files[0].sha256, path.split("/")[1]
+            weights, identity = manifest.output.files[0].sha256, identity_of(path)
             for sign in {manifest.run_id, manifest.parent_run_id, weights, identity} - {None}:
                 by_sign[sign].append(path)
     experiment, found = Experiment.open(pipeline), defaultdict[str, list[str]](list)
     for version in every_page(experiment.client.search_model_versions):
-        run = experiment.find_run(version.run_id) if version.run_id else None
+        run_id = version.run_id or _source_run(experiment.client, version.source)
+        run = experiment.find_run(run_id) if run_id else None
         built_by = run.data.tags.get("shardmill.built_by") if run else None
         signs = [
             *version.source.split("/"),
             _local_weights(version.source),
             built_by,
-            version.run_id,
+            run_id,
         ]
         for path in next((by_sign[sign] for sign in signs if sign in by_sign), ()):
             found[path].append(f"{PREFIX}{version.name}/{version.version}")
     return dict(found)
+
+
+def _source_run(client: "MlflowClient", source: str) -> str | None:
+    from mlflow import MlflowException
+
+    if source.startswith("runs:/"):
+        return source.split("/")[1]
+    with suppress(MlflowException):
+        if logged := re.search(r"\bm-[\da-f]{32}\b", source):
+            return client.get_logged_model(logged[0]).source_run_id
+    return None
 
 
 def _local_weights(source: str) -> str | None:

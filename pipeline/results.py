@@ -17,11 +17,29 @@ class StepResult:
 
 
 @dataclass(frozen=True)
-class RunResult:
+class Variant:
+    settings: dict[str, object]
     run_id: str | None
-    tracking_uri: str
     steps: dict[str, StepResult]
 
     @property
     def ok(self) -> bool:
-        return all(step.status in ("ran", "cached") for step in self.steps.values())
+        return _all_done(self.steps)
+
+
+@dataclass(frozen=True)
+class RunResult:
+    run_id: str | None
+    """None for a sweep, whose variants each have their own."""
+    tracking_uri: str
+    steps: dict[str, StepResult]
+    """Of a sweep: those that its variants share."""
+    variants: list[Variant] = field(default_factory=list)
+
+    @property
+    def ok(self) -> bool:
+        return _all_done(self.steps) and all(variant.ok for variant in self.variants)
+
+
+def _all_done(steps: dict[str, StepResult]) -> bool:
+    return all(step.status in ("ran", "cached") for step in steps.values())

@@ -13,13 +13,13 @@ from typing import TYPE_CHECKING, Literal
 from cluster.errors import Failure
 from cluster.session import Cluster
 from cluster.storage import Storage
+from pipeline.company import Company
 from pipeline.display import Display, open_display
 from pipeline.history import Journal
 from pipeline.inventory import Files, list_sources, with_contents
 from pipeline.leases import close_abandoned_runs, hold_lease, wait_for_removals
-from pipeline.loading import Overrides, load
 from pipeline.manifests import Manifest, Recipe, Slot, recipe_of, remember, slot_for
-from pipeline.planner import survey, why_it_runs
+from pipeline.planner import why_it_runs
 from pipeline.quiet import redact
 from pipeline.results import RunResult, StepResult
 from pipeline.spec import Pipeline, Step
@@ -36,61 +36,6 @@ if TYPE_CHECKING:
 WORK_DONE = ("processed", "shards_built")
 
 
-def run(
-    file: str | os.PathLike[str],
-    *,
-    overrides: Overrides | None = None,
-    until: str | None = None,
-    address: str | None = None,
-    quiet: bool = False,
-) -> RunResult:
-    """Raises SettingsError, before any work, if the request is wrong.
-
-    A step that fails raises nothing: see `ok` and each step's `error`. Steps that do not need it
-    still run.
-    """
-    return run_until(load(file, overrides), [until], address, quiet)
-
-
-def reprocess(
-    file: str | os.PathLike[str],
-    step: str,
-    *,
-    failed: bool = False,
-    shards: Sequence[int] = (),
-    overrides: Overrides | None = None,
-    address: str | None = None,
-    quiet: bool = False,
-) -> RunResult:
-    """Asks again for a step's samples that `failed` in a passing way, or redoes whole `shards`.
-
-    Shards are numbered from 0, as `verify` lists them. Later steps are left for the next `run`.
-    """
-    pipeline = load(file, overrides)
-    stage = pipeline.step(step).stage
-    if not failed and not shards:
-        raise SettingsError("Say what to redo: --shards 3,7, or --failed for passing failures.")
-    if stage.produces != "dataset":
-        raise SettingsError(f"{step} has no samples to redo; name a step that makes a dataset.")
-    if shards and not stage.stores_shards():
-        raise SettingsError(f"{step} only points into its input's shards; name that step.")
-    tars = _numbered_tars(pipeline, step, shards) if shards else frozenset()
-    return run_until(pipeline, [step], address, quiet, {step: Redo(failed, tars)})
-
-
-def _numbered_tars(pipeline: Pipeline, step: str, numbers: Sequence[int]) -> frozenset[str]:
-    identity = survey(pipeline, step).identities.get(step)
-    if not (manifest := identity and slot_for(pipeline.storage, identity).latest):
-        raise SettingsError(
-            f"{step} has no shards with these settings yet; run the pipeline first."
-        )
-    tars = manifest.output.tars
-    for number in numbers:
-        if not 0 <= number < len(tars):
-            raise SettingsError(f"{step} has no shard {number}; it has 0 to {len(tars) - 1}.")
-    return frozenset(tars[number].path for number in numbers)
-
-
 def run_until(
     pipeline: Pipeline,
     last: Sequence[str | None],
@@ -98,26 +43,41 @@ def run_until(
     quiet: bool,
     redo: Mapping[str, Redo] | None = None,
 ) -> RunResult:
+    with (
+        closing(open_display([step.name for step in pipeline.until(*last)], quiet)) as display,
+        Cluster(address, [str(pipeline.folder)]) as cluster,
+    ):
+        return run_on(pipeline, last, cluster, display, Company(frozenset(), cluster), redo)
+
+
+def run_on(
+    pipeline: Pipeline,
+    last: Sequence[str | None],
+    cluster: Cluster,
+    display: Display,
+    company: Company,
+    redo: Mapping[str, Redo] | None = None,
+) -> RunResult:
     steps = pipeline.until(*last)
     sources = {step.name: list_sources(pipeline, step) for step in steps}
     close_abandoned_runs(pipeline)
     # Matplotlib would otherwise keep its font cache in the user's home.
     os.environ.setdefault("MPLCONFIGDIR", str(pipeline.local_state / "matplotlib"))
-    with (
-        closing(open_display([step.name for step in steps], quiet)) as display,
-        hold_lease(pipeline) as lease,
-        Tracker(pipeline, lease, display.warn) as tracker,
-        Cluster(address, [str(pipeline.folder)]) as cluster,
-    ):
+    with hold_lease(pipeline) as lease, Tracker(pipeline, steps, lease, display.warn) as tracker:
         finish_takedowns(pipeline, lease)
         stages = {step.name: step.stage for step in steps}
         for caution in (text for stage in stages.values() for text in stage.cautions(stages)):
             display.warn(caution)
         journal = Journal(pipeline, lease)
-        runner = _Runner(pipeline, cluster, tracker, journal, display, redo or {})
+        runner = _Runner(pipeline, cluster, company, tracker, journal, display, redo or {})
         results = {step.name: runner.take(step, sources.pop(step.name)) for step in steps}
-        run_id = tracker.finish(results) or runner.latest_run_id
-        journal.close(run_id)
+        if run_id := journal.repeated_run():
+            journal.discard()
+        else:
+            if pipeline.varied:  # Even if all was reused, it needs its row in MLflow's table.
+                tracker.open()
+            run_id = tracker.finish(results, runner.outputs) or runner.latest_run_id
+            journal.close(run_id)
     return RunResult(run_id, redact(pipeline.tracking_uri), results)
 
 
@@ -125,6 +85,7 @@ def run_until(
 class _Runner:
     pipeline: Pipeline
     cluster: Cluster
+    company: Company
     tracker: Tracker
     journal: Journal
     display: Display
@@ -144,6 +105,7 @@ class _Runner:
         started = time.monotonic()
         result = self._result(step, listed)
         facts = {"status": result.status, "run_id": result.run_id, "metrics": result.metrics}
+        facts["digest"] = result.digest
         self.journal.note(step, seconds=time.monotonic() - started, **facts)
         self.display.finish(step.name, result)
         return result
@@ -154,20 +116,21 @@ class _Runner:
         self.display.wait(step.name, "checking its inputs")
         files = with_contents(self.pipeline, step, listed, remember=True)
         recipe = recipe_of(step, files, self.outputs)
-        self.journal.begin(step, recipe.identity, self.outputs)
+        self.journal.begin(step, recipe, self.outputs)
         wait_for_removals(
             self.pipeline.storage, lambda: self.display.wait(step.name, "waits for gc")
         )
-        slot, redo = (
-            slot_for(self.pipeline.storage, recipe.identity),
-            self.redo.get(step.name, Redo()),
-        )
-        if (
-            not slot.done
-            or redo.tars
-            or (redo.failures and slot.done.output.metrics.get("retryable"))
-        ):
-            return self._execute(step, files, recipe, slot, redo)
+        redo, failures = self.redo.get(step.name, Redo()), self.company.failures
+        with self.company.turn(step, recipe.identity):
+            self.cluster.check_stopping()
+            slot = slot_for(self.pipeline.storage, recipe.identity)
+            retrying = redo.failures and slot.done and slot.done.output.metrics.get("retryable")
+            if not slot.done or redo.tars or retrying:
+                if recipe.identity in failures:
+                    return failures[recipe.identity]
+                result = self._execute(step, files, recipe, slot, redo)
+                failures |= {recipe.identity: result} if result.error else {}
+                return result
         remember(self.pipeline, step, recipe)
         result = self._done(step, slot, slot.done, "cached")
         self.tracker.reuse(step, self.outputs, result)
@@ -182,14 +145,15 @@ class _Runner:
         tracked = self.tracker.start(step, self.outputs, recipe)
 
         def log(event: Event) -> None:
+            cluster.check_stopping()
             self.display.show(step.name, event)
             tracked.log(event)
 
         storage = self.pipeline.storage
         taught = partial(_training_data, storage)
-        context = Context(
-            storage, self.cluster, log, slot.folder, self.outputs, files, redo, taught
-        )
+        is_shared = step.name in self.company.shared_steps  # Then all the others wait for it.
+        cluster = self.company.whole_cluster if is_shared else self.cluster
+        context = Context(storage, cluster, log, slot.folder, self.outputs, files, redo, taught)
         try:
             manifest = Manifest(
                 recipe=recipe,
@@ -205,6 +169,8 @@ class _Runner:
             )
             result = StepResult("failed", tracked.id, error=redact(self._explain(step, error)))
         tracked.finish(result)
+        if result.status == "ran" and step.stage.gives_a_model():
+            self.tracker.publish(step, result, self.outputs)
         return result
 
     def _done(

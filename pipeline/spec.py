@@ -1,11 +1,13 @@
 """A pipeline, checked and with its steps in order."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from cluster.storage import Storage, is_local
 from pipeline.document import Document
+from pipeline.quiet import redact
 from stages.errors import SettingsError, suggest
 from stages.hashing import digest
 from stages.settings import Reference
@@ -19,6 +21,11 @@ class Step:
     name: str
     stage_name: str
     stage: Stage
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """With the defaults."""
+        return self.stage.model_dump(mode="json", by_alias=True, exclude_none=True)
 
     @property
     def needs(self) -> list[str]:
@@ -35,6 +42,14 @@ class Pipeline:
     steps: dict[str, Step]
     """Each after those that it needs."""
     document: Document
+    varied: dict[str, object] = field(default_factory=dict)
+    """Of a sweep's variant: the settings that the sweep varies, by `STEP.KEY`."""
+
+    @property
+    def title(self) -> str:
+        """Its run's name."""
+        pairs = (f"{key.partition('.')[2]}={shown(value)}" for key, value in self.varied.items())
+        return " ".join(pairs) or self.name
 
     @property
     def local_state(self) -> Path:
@@ -68,3 +83,14 @@ class Pipeline:
         """The same error, with the line of the step's setting."""
         keys: Iterable[str] = filter(None, ("steps", step, error.setting))
         return self.document.error(list(keys), f"{step}: {error}")
+
+
+def shown(value: object) -> str:
+    """A setting's value, briefly."""
+    if value in (None, {}, []):
+        return "default"
+    if isinstance(value, float):
+        return f"{value:g}"
+    if isinstance(value, dict):
+        return ",".join(f"{key}:{shown(own)}" for key, own in value.items())
+    return ",".join(map(shown, value)) if isinstance(value, list) else redact(str(value))

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from cluster.storage import Storage
-from pipeline.catalog import Catalog, identity_of
+from pipeline.catalog import Catalog, Link, identity_of
 from pipeline.finding import Finder, Found
 from pipeline.history import latest_steps
 from pipeline.loading import Overrides, load
-from pipeline.manifests import is_manifest
+from pipeline.manifests import Manifest, is_manifest
 from pipeline.registry import PREFIX, pin, versions_by_result
 from pipeline.spec import Pipeline
 from pipeline.upkeep.contents import Contents
@@ -18,8 +18,9 @@ from stages.errors import SettingsError
 from stages.hashing import digest
 from stages.model_source import MODEL_FILES
 from stages.shards.blocklist import FORGOTTEN
+from stages.shards.index import Row
 
-USES = {"from": "trained on it", "validation": "validated on it", "train": "fine-tuned on it"}
+LEARNT = "trained on it"
 
 
 @dataclass(frozen=True)
@@ -90,56 +91,64 @@ def not_found(subject: str) -> SettingsError:
 def lineage_of(
     pipeline: Pipeline, catalog: Catalog, named: Sequence[Found], found: Sequence[Found]
 ) -> Lineage:
-    relations: dict[str, str] = {}
-    holding: set[tuple[str, str]] = set()
-    for path, row in sorted(
-        (own for own in found if is_manifest(own.record)), key=lambda own: own.row.reason
-    ):
-        manifest = catalog.manifests[path]
-        held = f"kept in {row.split}" if row.split else "kept"
-        relations.setdefault(
-            path,
-            row.reason
-            if row.reason == FORGOTTEN
-            else f"rejected: {row.reason}"
-            if row.reason
-            else held,
-        )
-        versions = [*manifest.former, manifest.digests]
-        if row.reason:
-            versions = (
-                versions[: int(row.detail) + 1] if row.reason == FORGOTTEN and row.detail else []
-            )
-        holding |= {(own[split], row.split) for own in versions for split in ("", row.split)}
-
-    for path, manifest in catalog.manifests.items():  # Oldest first, so a model before its heirs.
-        for link in catalog.links_of(path) if not manifest.output.subsets else ():
-            if any(
-                link.digest == digest and link.split in ("", split) for digest, split in holding
-            ):
-                usual = (
-                    "scored on it" if link.setting == "from" and not manifest.is_a_model else None
-                )
-                relations.setdefault(path, usual or USES.get(link.setting, "read it"))
-            elif (
-                manifest.is_a_model
-                and catalog.manifests[link.path].is_a_model
-                and link.path in relations
-            ):
-                relations.setdefault(path, f"started from a model that {relations[link.path]}")
-    asked = {(own.row.key, own.row.content) for own in named}
-    samples = {
-        (row.key, row.content): Sample(
-            row.key, row.source, row.sha256, (row.key, row.content) not in asked
-        )
-        for _, row in found
+    indexed = [own for own in found if is_manifest(own.record)]
+    # Where a dataset has several of the rows, a kept one speaks for it.
+    by_kept_last = sorted(indexed, key=lambda own: not own.row.reason)
+    relations = {path: _fate_of(row) for path, row in by_kept_last}
+    holding = {
+        (digests[split], row.split)
+        for path, row in indexed
+        for digests in _versions_with(catalog.manifests[path], row)
+        for split in ("", row.split)
     }
-    return _described(
-        pipeline,
-        catalog,
-        sorted(samples.values(), key=lambda s: (s.is_a_copy, s.source)),
-        relations,
-    )
+    for path, manifest in catalog.manifests.items():  # Oldest first, so a model before its heirs.
+        if not manifest.output.subsets:
+            uses = (
+                _use(catalog, path, link, holding, relations) for link in catalog.links_of(path)
+            )
+            if use := max(uses, key=lambda use: (use.endswith(LEARNT), bool(use)), default=""):
+                relations[path] = use
+
+    asked = {(row.key, row.content) for _, row in named}
+    rows = {(row.key, row.content): row for _, row in found}
+    samples = [
+        Sample(row.key, row.source, row.sha256, own not in asked) for own, row in rows.items()
+    ]
+    samples.sort(key=lambda sample: (sample.is_a_copy, sample.source))
+    return _described(pipeline, catalog, samples, relations)
+
+
+def _fate_of(row: Row) -> str:
+    if row.reason:
+        return FORGOTTEN if row.reason == FORGOTTEN else f"rejected: {row.reason}"
+    return f"kept in {row.split}" if row.split else "kept"
+
+
+def _versions_with(manifest: Manifest, row: Row) -> list[dict[str, str]]:
+    """The digests that the dataset had while it kept the row."""
+    versions = [*manifest.former, manifest.digests]
+    if row.reason == FORGOTTEN and row.detail:
+        return versions[: int(row.detail) + 1]
+    return [] if row.reason else versions
+
+
+def _use(
+    catalog: Catalog,
+    path: str,
+    link: Link,
+    holding: set[tuple[str, str]],
+    relations: Mapping[str, str],
+) -> str:
+    """What a result did with the sample through one of its inputs, if anything."""
+    manifest = catalog.manifests[path]
+    if any(link.digest == digest and link.split in ("", split) for digest, split in holding):
+        if manifest.learnt_from(link.setting):
+            return LEARNT
+        return "validated on it" if link.setting == "validation" else "scored on it"
+    is_an_heir = manifest.is_a_model and catalog.manifests[link.path].is_a_model
+    if is_an_heir and relations.get(link.path, "").endswith(LEARNT):
+        return f"started from a model that {LEARNT}"
+    return ""
 
 
 def _results_named(pipeline: Pipeline, catalog: Catalog, subject: str) -> list[str]:

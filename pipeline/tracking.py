@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Self
 from pipeline.courier import Courier
 from pipeline.leases import Lease
 from pipeline.manifests import Recipe
+from pipeline.models.card import model_card, scorers_of
+from pipeline.provenance import PACKAGES, PIPELINE, package_versions, resolved_file
 from pipeline.results import StepResult
 from pipeline.spec import Pipeline, Step
 from stages.events import Artifact, Event, Metrics
@@ -81,11 +83,14 @@ class TrackedRun:
 class Tracker:
     """Holds everything back until a step has work to do, so an idle run never imports MLflow."""
 
-    def __init__(self, pipeline: Pipeline, lease: Lease, warn: Callable[[str], None]) -> None:
-        self._pipeline, self._lease, self._warn = pipeline, lease, warn
+    def __init__(
+        self, pipeline: Pipeline, steps: list[Step], lease: Lease, warn: Callable[[str], None]
+    ) -> None:
+        self._pipeline, self._steps, self._lease, self._warn = pipeline, steps, lease, warn
         self._courier = Courier(pipeline, warn)
         self._started = False
-        self._parent = TrackedRun(self._courier, pipeline.name, self._tags)
+        self._parent = TrackedRun(self._courier, pipeline.title[:200], self._tags)
+        self._parent.send(self._describe)
         self._runs = [self._parent]
 
     def __enter__(self) -> Self:
@@ -108,12 +113,15 @@ class Tracker:
     def run_id(self) -> str | None:
         return self._parent.id if self._started else None
 
-    def start(self, step: Step, inputs: Mapping[str, Output], recipe: Recipe) -> TrackedRun:
+    def open(self) -> None:
         if not self._started:
             self._started = True
             self._courier.start()
             if self._pipeline.tracking:  # The embedded database opens while Ray starts.
                 self._courier.opened.result()
+
+    def start(self, step: Step, inputs: Mapping[str, Output], recipe: Recipe) -> TrackedRun:
+        self.open()
         run = self._child(step, inputs)
         for setting, location in step.stage.values_of(Location):
             if digest := recipe.sources.get(setting):
@@ -123,14 +131,37 @@ class Tracker:
     def reuse(self, step: Step, inputs: Mapping[str, Output], result: StepResult) -> None:
         self._child(step, inputs).finish(result)
 
-    def finish(self, results: Mapping[str, StepResult]) -> str | None:
+    def publish(self, step: Step, result: StepResult, outputs: Mapping[str, Output]) -> None:
+        """Logs the step's model, or renews its card."""
+        card = model_card(self._pipeline, step, outputs)
+
+        def call(experiment: "Experiment") -> None:
+            from pipeline.models.publishing import publish_model
+
+            publish_model(experiment, result.run_id or "", outputs[step.name], card)
+
+        self._courier.send(call)
+
+    def finish(
+        self, results: Mapping[str, StepResult], outputs: Mapping[str, Output]
+    ) -> str | None:
         """Gives the parent every step's final metrics, and returns its id if there was work."""
+        ran = {name for name, result in results.items() if result.status == "ran"}
+        for step in (step for step in self._steps if step.stage.gives_a_model()):
+            if ran & {own.name for own in scorers_of(self._pipeline, step)} - {step.name}:
+                self.publish(step, results[step.name], outputs)
         metrics = {
             f"{name}/{key}": x for name, r in results.items() for key, x in r.metrics.items()
         }
         self._parent.log(Metrics(metrics))
         self._parent.end("FAILED" if any(r.error for r in results.values()) else "FINISHED")
         return self.run_id
+
+    def _describe(self, experiment: "Experiment", run_id: str) -> None:
+        experiment.log_params(run_id, self._pipeline.varied)
+        texts = {PIPELINE: resolved_file(self._pipeline, self._steps), PACKAGES: package_versions()}
+        for name, text in texts.items():
+            experiment.log_artifact(run_id, Artifact(name, text.encode()))
 
     def _child(self, step: Step, inputs: Mapping[str, Output]) -> TrackedRun:
         def tags() -> dict[str, str]:
@@ -139,9 +170,8 @@ class Tracker:
 
         run = TrackedRun(self._courier, step.name, tags)
         self._runs.append(run)
-        settings = step.stage.model_dump(mode="json", by_alias=True, exclude_none=True)
         chosen = {f"{step.name}.{key}": value for key, value in step.stage.chosen().items()}
-        run.send(lambda e, run_id: e.log_params(run_id, {"stage": step.stage_name} | settings))
+        run.send(lambda e, run_id: e.log_params(run_id, {"stage": step.stage_name} | step.settings))
         self._parent.send(lambda e, run_id: e.log_params(run_id, chosen))
         for _, reference in step.stage.values_of(Reference):
             if self._pipeline.steps[reference.step].stage.produces in ("dataset", "links"):

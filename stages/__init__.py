@@ -8,4 +8,5 @@ STAGES = {
     "curate": "stages.curate.stage:Curate",
     "pretrain": "stages.pretrain.stage:Pretrain",
     "evaluate": "stages.evaluate.stage:Evaluate",
+    "predict": "stages.predict.stage:Predict",
 }

@@ -21,6 +21,10 @@ class Rejected(Exception):
         self.detail = str(detail)[:300]
         self.passing = passing
 
+    @property
+    def summary(self) -> str:
+        return ": ".join(filter(None, (self.reason, self.detail)))
+
 
 def suggest(name: str, choices: Iterable[str]) -> str:
     """The remedy for a wrong name: the nearest valid one, or else all of them."""

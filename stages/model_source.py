@@ -14,9 +14,10 @@ from stages.settings import Location, Reference
 from stages.stage import Context, files_at
 
 if TYPE_CHECKING:
-    from stages.models.method import Method
+    from stages.models.method import Model
 
 MODEL_FILES = ("model.safetensors", "config.json", "tokenizer.json")
+SMALL_BYTES = 200 << 20
 
 
 def _kind(value: object) -> str:
@@ -55,27 +56,39 @@ def place_of(name: str, context: Context) -> ModelPlace:
             file.name: context.storage.url(file.path) for file in context.inputs[name.step].files
         }
     if isinstance(name, Location):
-        return {file: posixpath.join(name, file) for file in MODEL_FILES}
+        return place_in(name)
     return name.removeprefix("hf:")
+
+
+def place_in(folder: str) -> ModelPlace:
+    return {file: posixpath.join(folder, file) for file in MODEL_FILES}
 
 
 def digest_of_model(name: str, context: Context, setting: str) -> str:
     """The same for a step's model and for its export."""
     if isinstance(name, Reference):
-        return context.inputs[name.step].digest
+        return digest([file.sha256 for file in context.inputs[name.step].files])
     if isinstance(name, Location):
         contents = {file.name: file.content for file in context.files[setting]}
         return digest([contents[file].removeprefix("sha256:") for file in MODEL_FILES])
     return digest(name)
 
 
-def load_from(place: ModelPlace) -> "Method":
+def is_small(name: str, context: Context, setting: str) -> bool:
+    """Whether every core can have a copy of its own."""
+    if isinstance(name, Reference):
+        return sum(file.size for file in context.inputs[name.step].files) <= SMALL_BYTES
+    return isinstance(name, Location) and sum(f.size for f in context.files[setting]) <= SMALL_BYTES
+
+
+def load_from(place: ModelPlace) -> "Model":
     from safetensors import SafetensorError
 
-    from stages.models.clip import Clip
     from stages.models.files import load_model
 
     if isinstance(place, str):
+        from stages.models.clip import Clip
+
         return Clip.from_hub(place)
     try:
         return load_model(lambda name: read(Span(place[name])))

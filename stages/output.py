@@ -8,6 +8,7 @@ from pydantic_core import from_json
 
 from cluster.errors import Failure
 from cluster.storage import Span, Storage, Stored, read, read_all
+from stages.hashing import digest
 
 FORMAT = 1
 
@@ -68,17 +69,28 @@ class Output(BaseModel):
     """Covers the content and nothing about where it lies. Later steps rerun when it changes."""
     metrics: dict[str, int | float] = {}
     files: list[Stored] = []
-    """A model's files, a task's tables, or the parts of a dataset's index in order."""
+    """A model's files, or the parts of a dataset's index in order."""
     tars: list[Stored] = []
+    tables: list[Stored] = []
+    """Beside a dataset's index: a table for people, with a part for each of the index's."""
+    stored_with: dict[str, Any] = {}
+    """The settings by which a dataset's images or pages were made, which its models inherit."""
     subsets: dict[str, Subset] = {}
     """A dataset's splits by name, with the whole under the empty name."""
 
     @property
     def stored(self) -> list[Stored]:
-        return [*self.files, *self.tars]
+        return [*self.files, *self.tables, *self.tars]
+
+    def with_fields(self, **fields: object) -> Self:
+        return self.model_copy(update=fields)
 
     def with_metrics(self, **metrics: float) -> Self:
-        return self.model_copy(update={"metrics": self.metrics | metrics})
+        return self.with_fields(metrics=self.metrics | metrics)
 
     def digest_of(self, split: str | None) -> str:
         return self.subsets[split].digest if split else self.digest
+
+    def whole_index_digest(self, split: str | None) -> str:
+        """Starts as `digest_of`, and also covers the columns and rows which that leaves out."""
+        return self.digest_of(split) + digest([file.sha256 for file in self.files])

@@ -46,9 +46,13 @@ class Context:
     """What a model, and those that it started from, trained on. None if the root does not know."""
     attempt: str = field(default_factory=unique_name)
 
+    @property
+    def attempt_folder(self) -> str:
+        return f"{self.folder}/{self.attempt}"
+
     def path(self, name: str) -> str:
         """A place for one of this attempt's files, which no other attempt writes to."""
-        return f"{self.folder}/{self.attempt}/{name}"
+        return f"{self.attempt_folder}/{name}"
 
     def write(self, name: str, data: bytes) -> Stored:
         return self.storage.write(self.path(name), data)
@@ -89,7 +93,7 @@ class Stage(Settings):
     def check_input(self, setting: str, reference: Reference, earlier: "Stage") -> None:
         """Refuses an earlier step that cannot serve here, before any work starts."""
         wanted = self.takes.get(setting, "dataset")
-        if earlier.produces != wanted:
+        if earlier.produces != wanted and not (wanted == "model" and earlier.gives_a_model()):
             made = f"{reference.step} makes {KINDS[earlier.produces]}"
             raise SettingsError(f"{made}; name a step that makes {KINDS[wanted]}.", setting)
 
@@ -104,6 +108,13 @@ class Stage(Settings):
     def split_names(self) -> list[str] | None:
         """The splits that later steps may name, or None if they are those of its input."""
         return []
+
+    def gives_a_model(self) -> bool:
+        return self.produces == "model"
+
+    def workers_side_by_side(self) -> int | None:
+        """The cores or GPUs that it needs beside other steps. None if it must have them all."""
+        return 1
 
     def stores_shards(self) -> bool:
         """Whether it writes tars of its own, rather than an index into those of its input."""

@@ -14,7 +14,7 @@ from cyclopts import App, Parameter
 from stages.errors import SettingsError
 
 if TYPE_CHECKING:
-    from pipeline.results import RunResult
+    from pipeline.results import RunResult, Variant
 
 Json = Annotated[
     bool, Parameter(help="Print one JSON object, and nothing else, on standard output.")
@@ -24,6 +24,9 @@ Set = Annotated[
 ]
 Until = Annotated[str | None, Parameter(help="Only this step and those that it needs.")]
 Address = Annotated[str | None, Parameter(help="A Ray cluster to use, not a private one.")]
+Parallel = Annotated[
+    int | None, Parameter(help="Of a sweep: how many variants at a time. By default what fits.")
+]
 File = Annotated[Path, Parameter(help="The pipeline file.")]
 
 
@@ -47,14 +50,26 @@ app = App(
 def overrides_of(assignments: Sequence[str] | None) -> dict[str, str]:
     for assignment in assignments or ():
         if "=" not in assignment:
-            raise SettingsError(f"--set {assignment}: write it as STEP.KEY=VALUE.")
+            raise SettingsError(f"{assignment}: write it as STEP.KEY=VALUE.")
     return dict(assignment.split("=", 1) for assignment in assignments or ())
 
 
 def conclude(result: "RunResult", json: bool) -> int:
     if json:
         print(dumps(asdict(result)))
+    elif result.variants:
+        print(table([_variant_row(variant) for variant in result.variants]))
     return 0 if result.ok else 1
+
+
+def _variant_row(variant: "Variant") -> tuple[str, str]:
+    from pipeline.display import summary
+    from pipeline.spec import shown
+
+    settings = " ".join(f"{key}={shown(value)}" for key, value in variant.settings.items())
+    *_, last = steps = variant.steps.values()
+    failed = next((f"failed: {step.error}" for step in steps if step.status == "failed"), None)
+    return settings, (failed or summary(last))[:200]
 
 
 def own_command() -> str:

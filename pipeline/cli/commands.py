@@ -16,6 +16,7 @@ from pipeline.cli.app import (
     Address,
     File,
     Json,
+    Parallel,
     Set,
     Until,
     app,
@@ -81,11 +82,14 @@ def run(
     set: Set = None,
     until: Until = None,
     address: Address = None,
+    parallel: Parallel = None,
     json: Json = False,
 ) -> int:
     """Run what is out of date."""
     with redirect_stdout(sys.stderr):  # A user's stage may print.
-        result = pipeline.run(file, overrides=overrides_of(set), until=until, address=address)
+        result = pipeline.run(
+            file, overrides=overrides_of(set), until=until, address=address, parallel=parallel
+        )
     if not json and any(step.status == "ran" for step in result.steps.values()):
         print(f"See it in MLflow: {own_command()} ui {shlex.quote(str(file))}", file=sys.stderr)
     return conclude(result, json)

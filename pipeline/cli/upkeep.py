@@ -61,6 +61,8 @@ def forget(
         print(dumps(asdict(result)))
     elif not result.erased:
         print("Nothing was changed. To erase it, add --yes.")
+    elif not result.held_by.samples:
+        print("Blocked. No sample was erased, since none has that name.")
     else:
         print("Erased and blocked. Your source files and exports are as they were.")
         for model in result.retrain:
@@ -92,7 +94,8 @@ def verify(
         rows.append((damage.fault, damage.path, ", ".join(users) or "no current step"))
     found = f"{len(result.damaged):,} damaged" if result.damaged else "all whole"
     if result.damaged:
-        found += "; repaired" if result.ok else "" if repair else "; --repair rebuilds just those"
+        advice = "run the pipelines named above" if repair else "--repair rebuilds just those"
+        found += "; repaired" if result.ok else f"; {advice}"
     print(f"{table(rows)}\n{result.files:,} files, {_size(result.bytes)}: {found}.".lstrip())
     return int(not result.ok)
 

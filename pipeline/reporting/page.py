@@ -22,6 +22,7 @@ from pipeline.reporting import drawing
 from pipeline.reporting.samples import Samples, samples_of
 from pipeline.results import StepResult
 from pipeline.spec import Pipeline
+from pipeline.sweeps.comparing import kept_runs, rankings
 from pipeline.upkeep.pending import finish_takedowns
 from stages.errors import SettingsError
 from stages.events import Artifact
@@ -75,6 +76,7 @@ def report(
         raise SettingsError(f"{pipeline.name} has no finished run {run or 'yet; run it first'}.")
     *earlier, record = runs
     experiment = Experiment.open(pipeline)
+    until_then = [own for own in kept_runs(pipeline) if not run or own.started <= record.started]
     sections = {
         name: _section(pipeline, experiment, record, name, earlier) for name in record.steps
     }
@@ -86,6 +88,7 @@ def report(
             sections=sections,
             graph=drawing.graph({name: step.needs for name, step in record.steps.items()}),
             drawing=drawing,
+            rankings=[own for own in rankings(until_then) if len(own.entries) > 1],
         )
         .encode(errors="replace")
     )

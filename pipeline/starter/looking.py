@@ -7,7 +7,7 @@ import statistics
 import tarfile
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Literal
 
@@ -43,6 +43,8 @@ class Holding:
     """The usual short side of its images, where some could be opened."""
     split: str = ""
     """The name of its folder or file, if that is the name of a split."""
+    left_out: Sequence[str] = ()
+    """What lies beside it and the other splits."""
 
 
 def holdings_at(location: str) -> list[Holding]:
@@ -56,10 +58,11 @@ def holdings_at(location: str) -> list[Holding]:
     for names in (loose, tops):
         parts = sorted(name for name in names if _split_of(name))
         if len(parts) > 1 and not coco:
-            return [_holding(f"{location}/{name}", None) for name in parts]
+            others = sorted(names.difference(parts))
+            return [replace(_holding(f"{location}/{name}"), left_out=others) for name in parts]
     if coco:  # Captions serve more tasks than object labels do.
         chosen = [file for file in coco if "caption" in file.name] or coco
-        return [_holding(file.url, None) for file in chosen if "keypoints" not in file.name]
+        return [_holding(file.url) for file in chosen if "keypoints" not in file.name]
     return [_holding(location, files)]
 
 
@@ -68,7 +71,7 @@ def _split_of(name: str) -> str:
     return word if word in SPLIT_FOLDERS else ""
 
 
-def _holding(location: str, files: Sequence[File] | None) -> Holding:
+def _holding(location: str, files: Sequence[File] = ()) -> Holding:
     files = files or files_at(location, "PATH")
     kind, samples, images = _contents(files)
     side = _usual_side(images)

@@ -102,7 +102,7 @@ def _learning_from_pages(named: Named) -> Iterator[Step]:
     taught, aside = _sides(named)
     if sum(named[name].samples for name in taught) < FEWEST_DOCUMENTS:
         return
-    why = "Keeps the held-out documents, and their copies, apart."
+    why = "Holds out documents. If the folders are not classes, delete this step and the next two."
     if aside:
         yield _step(why, "pages", "curate", taught, decontaminate=aside)
     else:

@@ -31,7 +31,12 @@ def init(*paths: str | os.PathLike[str], file: str | os.PathLike[str] = "pipelin
         name = _name_for(holding.source, {*OWN_NAMES, *named})
         named[name] = replace(holding, source=_as_seen_from(target.parent, holding.source))
     steps = "\n".join(map(_written, steps_for(named)))
-    text = f"{HEADER}name: {_yaml(target.parent.name or target.stem)}\nsteps:\n{steps}"
+    title = target.stem if target.stem != "pipeline" else target.parent.name or target.stem
+    unused = dict.fromkeys(name for own in named.values() for name in own.left_out)
+    notes = "".join(
+        f"# Not used, since it is not named as a split: {_yaml(own)}\n" for own in unused
+    )
+    text = f"{HEADER}{notes}name: {_yaml(title)}\nsteps:\n{steps}"
     target.parent.mkdir(parents=True, exist_ok=True)
     target.write_text(text, encoding="utf-8")
     return text

@@ -10,7 +10,7 @@ from functools import partial
 from cluster.errors import Failure
 from cluster.session import Cluster
 from cluster.storage import Storage, Stored
-from pipeline.history import latest_steps
+from pipeline.inventory import list_sources
 from pipeline.leases import hold_lease, wait_for_removals
 from pipeline.loading import Overrides, load
 from pipeline.results import RunResult
@@ -21,7 +21,8 @@ from pipeline.upkeep.pending import finish_takedowns
 from stages.batching import batched
 from stages.output import Output
 from stages.shards.dataset import Dataset
-from stages.shards.pool import Pool
+from stages.shards.index import Row
+from stages.shards.pool import COPIES, Pool
 
 FILES_PER_TASK = 64
 
@@ -55,7 +56,7 @@ def verify(
     address: str | None = None,
     quiet: bool = False,
 ) -> Verification:
-    """Checks every shard in the root, and the other files of the pipeline's latest results.
+    """Checks every shard in the root, and the other files of each pipeline's latest results.
 
     `repair` keeps each image that is still whole, and reads or fetches only the others again.
     """
@@ -73,19 +74,32 @@ def verify(
             check = partial(_faults, pipeline.storage)
             found = cluster.in_order(check, batched(files, FILES_PER_TASK), spread=bool(address))
             faults = {path: fault for own in found for path, fault in own.items()}
-        damaged = [Damage(path, fault, _users(path, outputs)) for path, fault in faults.items()]
-        if repair:
-            _clear_away(contents, set(faults), outputs)
-    steps = list(dict.fromkeys(step for damage in damaged for step in damage.steps))
+        # A step depends on a shard's index through its tar.
+        tars = {receipt.index.path: receipt.tar.path for receipt in contents.receipts.values()}
+        damaged = [Damage(p, fault, _users(tars.get(p, p), outputs)) for p, fault in faults.items()]
+        steps = [name for name in pipeline.steps if any(name in own.steps for own in damaged)]
+        if repair and damaged:
+            for step in pipeline.until(*steps) if steps else ():
+                list_sources(pipeline, step)  # Nothing goes unless it can be made again.
+            _clear_away(contents, set(faults))
     result = run_until(pipeline, steps, address, quiet) if repair and steps else None
-    tars = {name: [tar.path for tar in own.tars] for name, own in outputs.items() if own.subsets}
-    ok = not damaged or (repair and (not result or result.ok))
-    return Verification(len(files), sum(file.size for file in files), tars, damaged, result, ok)
+    shards = {name: [tar.path for tar in own.tars] for name, own in outputs.items() if own.subsets}
+    all_ours = all(name in pipeline.steps for damage in damaged for name in damage.steps)
+    ok = not damaged or (repair and all_ours and (not result or result.ok))
+    return Verification(len(files), sum(file.size for file in files), shards, damaged, result, ok)
 
 
 def _latest_outputs(pipeline: Pipeline, contents: Contents) -> dict[str, Output]:
+    """Another pipeline's step is named `PIPELINE/STEP`."""
     catalog = contents.catalog
-    paths = {name: catalog.latest(step.identity) for name, step in latest_steps(pipeline).items()}
+    steps = {
+        name if run.pipeline == pipeline.name else f"{run.pipeline}/{name}": step.identity
+        for run in catalog.runs
+        for name, step in run.steps.items()
+        if step.status in ("ran", "cached")
+        and (name in pipeline.steps or run.pipeline != pipeline.name)
+    }
+    paths = {name: catalog.latest(identity) for name, identity in steps.items()}
     return {name: catalog.manifests[path].output for name, path in paths.items() if path}
 
 
@@ -104,7 +118,7 @@ def _users(path: str, outputs: Mapping[str, Output]) -> dict[str, int | None]:
     }
 
 
-def _clear_away(contents: Contents, damaged: set[str], outputs: Mapping[str, Output]) -> None:
+def _clear_away(contents: Contents, damaged: set[str]) -> None:
     """Leaves each damaged file missing, which is what makes a run rebuild it."""
     storage = contents.storage
     for path in sorted(damaged):
@@ -112,16 +126,25 @@ def _clear_away(contents: Contents, damaged: set[str], outputs: Mapping[str, Out
             remedy = "restore it, or remove its folder and give freeze_test another name"
             raise Failure(f"{path} is part of a frozen test set, which nothing rebuilds; {remedy}.")
     for path, receipt in contents.receipts.items():
-        if receipt.tar.path in damaged:
+        if not damaged.isdisjoint(file.path for file in receipt.files):
             pool = Pool.open(storage, posixpath.dirname(path))
-            if receipt.index.path not in damaged and pool.folder != "shards":
-                pool.salvage(receipt)
+            if pool.folder != COPIES:  # Those are copied again from the step's input.
+                has_index = receipt.index.path not in damaged
+                rows = (
+                    receipt.rows(storage) if has_index else _rows_in(receipt.tar, contents, damaged)
+                )
+                pool.salvage(receipt.tar, rows)
             pool.discard(path, receipt)
-        elif receipt.index.path in damaged:
-            whole = (
-                own for own in outputs.values() if damaged.isdisjoint(f.path for f in own.files)
-            )
-            users = (Dataset(storage, own) for own in whole if receipt.tar in own.tars)
-            rows = {r.offset: r for own in users for r in own.rows() if r.tar == receipt.tar.path}
-            receipt.with_rows(storage, path, list(rows.values()), receipt.tar)
     storage.remove_all(damaged)
+
+
+def _rows_in(tar: Stored, contents: Contents, damaged: set[str]) -> list[Row]:
+    """From the datasets, where the shard's own index is lost. The oldest are nearest the source."""
+    rows: dict[int, Row] = {}
+    present = contents.sizes.keys() - damaged
+    for output in contents.outputs.values():
+        if tar in output.tars and all(f.path in present for f in output.files):
+            for row in Dataset(contents.storage, output).all_rows():
+                if row.tar == tar.path:
+                    rows.setdefault(row.offset, row._replace(reason="", detail=""))
+    return list(rows.values())

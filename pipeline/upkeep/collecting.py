@@ -3,20 +3,22 @@
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 
 import pyarrow.compute as pc
 
 from cluster.errors import Failure
 from pipeline.catalog import identity_of
-from pipeline.history import RunRecord
+from pipeline.experiment import Experiment
+from pipeline.history import RunRecord, latest_steps
 from pipeline.leases import Lease, close_abandoned_runs, hold_lease, live_leases
-from pipeline.loading import Overrides, load
+from pipeline.loading import Overrides
 from pipeline.manifests import is_manifest
 from pipeline.planner import survey
 from pipeline.registry import versions_by_result
 from pipeline.spec import Pipeline
+from pipeline.sweeps.variants import variants_of
 from pipeline.upkeep.contents import CACHES, POOLS, Contents
 from stages.errors import SettingsError
 from stages.shards import memo
@@ -31,6 +33,8 @@ class Garbage:
     bytes: int
     paths: list[str]
     """Records come before the files that they name."""
+    models: list[str] = field(default_factory=list)
+    """The runs whose logged model, a copy of these files, goes with them."""
 
 
 @dataclass(frozen=True)
@@ -56,11 +60,12 @@ def gc(
     It keeps what the file describes now, the pipeline's last `keep` runs, runs that have the tag
     `keep` in MLflow, registered models, other pipelines' results, and all that those came from.
     """
-    pipeline = load(file, overrides)
+    variants = variants_of(file, overrides)
+    pipeline = variants[0]
     if keep < 0:
         raise SettingsError("keep counts runs, so it cannot be negative.")
     close_abandoned_runs(pipeline)
-    shown = _Collector(pipeline, keep, live_leases(pipeline.storage)).collection()
+    shown = _Collector(variants, keep, live_leases(pipeline.storage)).collection()
     if not (yes(shown) if callable(yes) else yes) or not shown.garbage:
         return shown
     with hold_lease(pipeline, removing=True) as lease:
@@ -68,9 +73,12 @@ def gc(
         if any(other.removing for other in others):
             raise Failure("Another gc or forget is at work in this root; try again after it.")
         # A run may have started, or come to another step, since the list was made.
-        now = _Collector(pipeline, keep, others).collection()
+        now = _Collector(variants, keep, others).collection()
         approved = {path for item in shown.garbage for path in item.paths}
         garbage = [item for item in now.garbage if approved.issuperset(item.paths)]
+        experiment = Experiment.open(pipeline)
+        for run_id in (run_id for item in garbage for run_id in item.models):
+            experiment.remove_models_of(run_id)
         pipeline.storage.remove_all(path for item in garbage for path in item.paths)
         if not others:  # A writer makes its folder a moment before its file.
             pipeline.storage.prune(["steps", *POOLS, *CACHES, memo.FOLDER])
@@ -78,13 +86,18 @@ def gc(
 
 
 class _Collector:
-    def __init__(self, pipeline: Pipeline, keep: int, leases: list[Lease]) -> None:
+    def __init__(self, variants: list[Pipeline], keep: int, leases: list[Lease]) -> None:
+        pipeline = variants[0]
         self._pipeline, self._keep, self._is_in_use = pipeline, keep, bool(leases)
         self._contents = Contents.of(pipeline.storage)
         self._catalog = self._contents.catalog
         tokens = {lease.token for lease in leases}
         self._live = [run for run in self._catalog.runs if run.lease in tokens]
-        self._current = survey(pipeline, None).identities
+        self._current = {
+            identity: own.steps[name]
+            for own in variants
+            for name, identity in survey(own, None).identities.items()
+        }
 
     def collection(self) -> Collection:
         identities = self._kept_identities()
@@ -93,7 +106,7 @@ class _Collector:
             [*own, *versions_by_result(self._pipeline, self._catalog)]
         )
         garbage = list(self._results(identities | set(map(identity_of, kept))))
-        notes = ["A run is under way, so leftovers and caches stay."] * self._is_in_use
+        notes = ["A run is under way, so leftovers and caches stay."] if self._is_in_use else []
         if unfinished := self._unfinished_data_steps():
             notes.append(f"All shards stay, since {', '.join(unfinished)} has not finished.")
         else:
@@ -112,28 +125,27 @@ class _Collector:
     def _kept_identities(self) -> set[str]:
         pipeline, runs = self._pipeline, self._catalog.runs
         own = [run for run in runs if run.belongs_to(pipeline)]
-        tagged = self._tagged_runs()
+        tagged = Experiment.open(pipeline).run_ids(f"tags.{KEEP_TAG} LIKE '%'")
 
         def is_tagged(run: RunRecord) -> bool:
             return not tagged.isdisjoint([run.run_id, *(s.run_id for s in run.steps.values())])
 
         kept = [run for run in runs if not run.belongs_to(pipeline) or is_tagged(run)]
-        kept += [*self._live, *own[::-1][: self._keep]]
+        kept += [*self._live, *self._latest(own)]
         identities = {identity for run in kept for identity in run.identities.values()}
+        if self._keep:  # The last run may have failed, or stopped short of the model.
+            identities |= {step.identity for step in latest_steps(pipeline).values()}
         # Whose a result is can be told only from a run's record, so one that has none stays.
         recorded = {identity for run in runs for identity in run.identities.values()}
         unclaimed = set(map(identity_of, self._catalog.files)) - recorded
-        return identities | unclaimed | set(self._current.values())
+        return identities | unclaimed | set(self._current)
 
-    def _tagged_runs(self) -> set[str]:
-        from pipeline.experiment import Experiment, every_page
-
-        experiment = Experiment.open(self._pipeline)
-        query = f"tags.{KEEP_TAG} LIKE '%'"
-        found = every_page(
-            lambda **page: experiment.client.search_runs([experiment.id], query, **page)
-        )
-        return {run.info.run_id for run in found}
+    def _latest(self, runs: list[RunRecord]) -> list[RunRecord]:
+        """A sweep counts as one run, with the latest result of each of its variants."""
+        groups = defaultdict[object, dict[str, RunRecord]](dict)
+        for run in reversed(runs):
+            groups[tuple(run.varied) or run.lease].setdefault(repr(run.varied), run)
+        return [run for group in list(groups.values())[: self._keep] for run in group.values()]
 
     def _unfinished_data_steps(self) -> list[str]:
         """Such a step may take up any shard in the root when it goes on."""
@@ -143,8 +155,8 @@ class _Collector:
             (name, step.produces) for name, step in steps if step.status in ("running", "failed")
         ]
         open_ += [
-            (name, self._pipeline.steps[name].stage.produces)
-            for name, identity in self._current.items()
+            (step.name, step.stage.produces)
+            for identity, step in self._current.items()
             if not ((path := self._catalog.latest(identity)) and self._catalog.is_whole(path))
         ]
         return sorted({name for name, produces in open_ if produces in ("dataset", "links")})
@@ -156,7 +168,9 @@ class _Collector:
         busy = {identity for run in self._live for identity in run.identities.values()}
         for identity, paths in folders.items():
             if identity not in kept:
-                yield self._garbage(self._describe(paths[0]), paths)
+                manifests = filter(None, map(self._catalog.manifests.get, paths))
+                models = [own.run_id for own in manifests if own.is_a_model and own.run_id]
+                yield replace(self._garbage(self._describe(paths[0]), paths), models=models)
             elif is_manifest(paths[0]) and identity not in busy:
                 checkpoints = [path for path in paths if path.split("/")[2] == "checkpoints"]
                 yield self._garbage(

@@ -67,7 +67,7 @@ class Contents:
         """What no record names: the files of attempts that failed, were killed or lost a race."""
         named = {file.path for file in self.shard_files}
         for output in self.outputs.values():
-            named |= {file.path for file in output.files}
+            named |= {file.path for file in (*output.files, *output.tables)}
             named |= {tar.path for tar in output.tars if ATTEMPT.match(tar.path)}
         remembered = {memo.folder_of(receipt.tar.path) for receipt in self.receipts.values()}
         loose = [p for p in self.below(*POOLS, "crawls", frozen.FOLDER) if not p.endswith(".json")]

@@ -45,13 +45,11 @@ def _amend_datasets(contents: Contents, blocklist: Blocklist, tars: Mapping[str,
             output = erase_from_dataset(
                 storage, manifest.output, blocklist, tars, len(manifest.former)
             )
+            changes: dict[str, object] = {"output": output}
+            if output.files != manifest.output.files:
+                changes["former"] = (*manifest.former, manifest.digests)
             if output != manifest.output:
-                former = manifest.former + (manifest.digests,) * (
-                    output.files != manifest.output.files
-                )
-                overwrite(
-                    storage, path, manifest.model_copy(update={"output": output, "former": former})
-                )
+                overwrite(storage, path, manifest.model_copy(update=changes))
     for path, frozen in contents.frozen.items():
         output = erase_from_dataset(storage, frozen.output, blocklist, tars, 0)
         overwrite(storage, path, frozen.model_copy(update={"output": output}))

@@ -1,17 +1,17 @@
 """`forget`: blocks a sample, and then erases it."""
 
 import os
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from cluster.storage import is_web_address
-from pipeline.catalog import identity_of
+from pipeline.catalog import Catalog
 from pipeline.finding import Finder, Found
-from pipeline.history import latest_steps
 from pipeline.leases import close_abandoned_runs
 from pipeline.loading import Overrides, load
-from pipeline.spec import Pipeline
-from pipeline.tracing import Lineage, Result, lineage_of, not_found
+from pipeline.manifests import is_manifest
+from pipeline.tracing import LEARNT, Lineage, Result, lineage_of, not_found
 from pipeline.upkeep.contents import Contents
 from pipeline.upkeep.pending import FOLDER, done_path, finish_takedowns
 from stages.errors import SettingsError
@@ -47,10 +47,10 @@ def forget(
     own_mark = digest_of_text(subject) if is_web_address(subject) else finder.content_of(subject)
     if not named and not own_mark:
         raise not_found(subject)
-    _check_one_meaning(pipeline, subject, named)
+    _check_one_meaning(contents.catalog, subject, named)
     found = finder.with_copies(named)
     held_by = lineage_of(pipeline, contents.catalog, named, found)
-    learnt = [model for model in held_by.models if model.relation.endswith("trained on it")]
+    learnt = [model for model in held_by.models if model.relation.endswith(LEARNT)]
     shown = Forgetting(held_by, learnt)
     if not (yes(shown) if callable(yes) else yes):
         return shown
@@ -65,15 +65,16 @@ def forget(
     return replace(shown, erased=True, unreached=finish_takedowns(pipeline))
 
 
-def _check_one_meaning(pipeline: Pipeline, subject: str, named: Sequence[Found]) -> None:
-    """Two sources may each have a `cat/1.jpg`."""
-    steps = {step.identity: name for name, step in latest_steps(pipeline).items()}
-    meanings: dict[str, str] = {}
-    for record, row in named if not is_web_address(subject) else ():
-        if identity_of(record) in steps and row.content and row.reason != FORGOTTEN:
-            meanings.setdefault(row.content.partition("+")[0], steps[identity_of(record)])
-    if len(set(meanings.values())) > 1:
+def _check_one_meaning(catalog: Catalog, subject: str, named: Sequence[Found]) -> None:
+    """Two sources may each have a `cat/1.jpg`. One source may have had several versions of it."""
+    sources = defaultdict[str, set[str]](set)
+    for record, row in () if is_web_address(subject) else named:
+        if is_manifest(record) and subject in (row.source, row.key) and row.source:
+            for _, _, step in catalog.uses_of(record):
+                sources[row.content.partition("+")[0]].update(step.sources[:1])
+    places = sorted(set().union(*sources.values()))
+    if len(sources) > 1 and len(places) > 1:
         raise SettingsError(
-            f"{subject} names different images in {' and '.join(sorted(set(meanings.values())))}. "
+            f"{subject} names different files in {' and '.join(places)}. "
             "Give the file's whole path, or the checksum that `lineage` shows."
         )

@@ -6,8 +6,10 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from cluster.worker import Worker
 from stages.corpus.corpus import Corpus
 from stages.corpus.pieces import Piece, fetch
+from stages.events import Progress
 from stages.shards.memo import Memo
 
 LOCATION = ("sha256", "tar", "offset", "size")
@@ -37,3 +39,20 @@ def unknown_chunks(
         return [Chunk(piece, int(rows[number]), int(sizes[number])) for number, piece in pieces]
 
     return [chunk for own in corpus.each(chunks_of, corpus.blocks).values() for chunk in own]
+
+
+def fill_on_devices(
+    corpus: Corpus,
+    memo: Memo,
+    wanted: Callable[[pa.Table], pa.Table],
+    most_rows: int,
+    set_up: Callable[[Worker], Callable[[Chunk], int]],
+    is_small: bool,
+) -> int:
+    """Gives workers with a model what the memo lacks. Returns how many rows that was."""
+    chunks = unknown_chunks(corpus, memo, wanted, most_rows)
+    new, done = sum(chunk.rows for chunk in chunks), 0
+    for count in corpus.context.cluster.map_on_devices(set_up, chunks, is_small) if chunks else ():
+        done += count
+        corpus.context.log(Progress(done, new, f"{done:,} of {new:,} new samples"))
+    return new

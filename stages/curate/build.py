@@ -11,19 +11,18 @@ from stages.curate.captions import with_texts
 from stages.curate.frozen import freeze, frozen_set
 from stages.curate.ordering import put_in_order
 from stages.curate.publishing import copy_to_shards, write_index
-from stages.curate.rules import Rules
+from stages.curate.rules import Rules, check_columns
 from stages.curate.scoring import drop_mismatched
 from stages.curate.stage import Curate
 from stages.curate.words import read_words
 from stages.events import Note
 from stages.output import Output
 from stages.shards.dataset import Dataset
-from stages.shards.pool import Pool
+from stages.shards.pool import COPIES, Pool
 from stages.shards.summary import rejections_of, summarise
 from stages.shards.writer import ROWS_PER_PART, account_for, log_samples
 from stages.stage import Context
 
-POOL = "shards"
 MOST_SLOW_ROWS_WITHOUT_RAY = 150_000
 
 
@@ -31,6 +30,7 @@ def curate(context: Context, stage: Curate) -> Output:
     inputs = list(map(context.dataset, stage.from_))
     if not sum(map(len, inputs)):
         raise Failure(f"{', '.join(stage.from_)} has no samples; give that split a larger share.")
+    check_columns(stage, inputs)
     held_out = list(map(context.dataset, stage.decontaminate))
     frozen = frozen_set(context.storage, stage.freeze_test) if stage.freeze_test else None
     given = [*inputs, *filter(None, [frozen])]
@@ -42,9 +42,9 @@ def curate(context: Context, stage: Curate) -> Output:
         put_in_order(corpus, stage.seed if stage.shuffle else None)
         copied = {}
         if stage.stores_shards():
-            pool = Pool.open(context.storage, POOL)
+            pool = Pool.open(context.storage, COPIES)
             copied = copy_to_shards(corpus, pool, stage.shard_size or ROWS_PER_PART)
-        parts = write_index(corpus, context.path("").rstrip("/"))
+        parts = write_index(corpus, context.attempt_folder)
 
     splits = stage.shares or {name: 0 for own in inputs for name in own.output.subsets if name}
     output = summarise(parts, tars | {tar.path: tar for tar in copied}, splits)
@@ -52,10 +52,13 @@ def curate(context: Context, stage: Curate) -> Output:
         reason, count = max(rejections_of(output.metrics).items(), key=lambda r: RULES.index(r[0]))
         raise Failure(_nothing_kept(stage, reason, count))
     account_for(context, parts, output, max_rejected=1)
+    for name in (name for name in stage.shares or () if not output.metrics[f"split/{name}"]):
+        context.log(Note(f"The split {name} is empty: the samples form too few separate groups."))
     if stage.freeze_test and frozen is None:
         freeze(context, stage.freeze_test, Dataset(context.storage, output, "test"))
         context.log(Note(f"The test split is now frozen as {stage.freeze_test}."))
     log_samples(context, output)
+    output = output.with_fields(stored_with=inputs[0].output.stored_with)
     built = sum(copied.values())
     return output.with_metrics(**work, shards_built=built, shards_reused=len(output.tars) - built)
 
@@ -63,7 +66,8 @@ def curate(context: Context, stage: Curate) -> Output:
 def _filter(corpus: Corpus, stage: Curate, inputs: list[Dataset]) -> dict[str, int]:
     """Returns the work that it took."""
     corpus.announce("applying the rules")
-    listed = read_words(corpus.context.files.get("blocked_words_file", ()))
+    files = corpus.context.files.get("blocked_words_file", ())
+    listed = (word for file in files for word in read_words(file))
     rules = Rules(stage, corpus.context.storage, [*stage.blocked_words, *listed])
     # A function may read every image.
     slow = stage.keep_if or (stage.language and sum(map(len, inputs)) > MOST_SLOW_ROWS_WITHOUT_RAY)

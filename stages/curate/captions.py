@@ -38,7 +38,7 @@ def without_texts(block: pa.Table) -> pa.Table:
 
 def is_alt_text(block: pa.Table) -> Mask:
     """Rather than a caption that was rendered from labels. A page's text counts as alt-text."""
-    labelled = np.asarray(pc.list_value_length(block["classes"])) > 0
+    labelled = (np.asarray(pc.list_value_length(block["classes"])) > 0) & ~_has_captions(block)
     return ~labelled | (np.asarray(block["page"]) > 0)
 
 

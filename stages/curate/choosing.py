@@ -36,9 +36,15 @@ def assign_splits(corpus: Corpus, shares: Mapping[str, float], column: str | Non
     """Near-copies, a document's pages and equal cells all go where the best of them would."""
     corpus.announce("splitting")
     corpus.update(partial(_with_units, column))
-    ties = label_ties(corpus, lambda block: [block["kin"], block["unit"], _documents(block)])
+    ties = label_ties(corpus, lambda block: [_telling_kin(block), block["unit"], _documents(block)])
     corpus.update(_following_leaders, elect(corpus, ties, ["unit"]))
     corpus.update(partial(_with_splits, shares, Role.FROZEN in corpus.roles.values()))
+
+
+def _telling_kin(block: pa.Table) -> pa.ChunkedArray:
+    """Blank pages are copies of each other, but must not tie their documents together."""
+    is_blank = pc.and_(pc.greater(block["page"], 0), pc.equal(block["text"], ""))
+    return pc.if_else(is_blank, "", block["kin"])
 
 
 def _documents(block: pa.Table) -> pa.ChunkedArray:
@@ -47,7 +53,7 @@ def _documents(block: pa.Table) -> pa.ChunkedArray:
 
 def _with_units(column: str | None, block: pa.Table) -> pa.Table:
     """What `ingest` and `ocr` hash too, so that a sample with no copy stays where they put it."""
-    cells = column_of(block, column, "split_by") if column else [None] * len(block)
+    cells = column_of(block, column) if column else [None] * len(block)
     named = zip(cells, _documents(block).to_pylist(), block["key"].to_pylist(), strict=True)
     units = [
         str(cell) if cell not in (None, "") else digest_of_text(document) if document else key

@@ -10,7 +10,7 @@ from stages.errors import SettingsError
 
 # By their shape, since digits alone would take dates, prices and sizes too.
 PHONES = (
-    r"\+\d(?:[ .\-()/]{0,3}\d){7,14}",
+    r"\+\d(?:[ .\-()/]{0,3}\d){7,14}\b",
     r"\b00[1-9]\d{0,2}(?:[ .\-]\d{1,4}){3,6}\b",
     r"(?:\b1[ .\-]?)?\(\d{2,5}\)[ .\-]?\d{3,4}[ .\-]?\d{3,4}\b",
     r"\b(?:1[ .\-])?\d{3}[ .\-]\d{3}[ .\-]\d{4}\b",
@@ -19,10 +19,12 @@ PHONES = (
     r"\b0[1-9]\d{8,9}\b",
 )
 CUES = r"tel|t[eé]l[eé][fp]h?on[eo]?|phone|call|fax|whatsapp|mobile|cell"
-AFTER_A_CUE = rf"(?i)(\b(?:{CUES})(?: us| me)?(?: at| on)?[ .:#]{{1,3}})\d(?:[ .\-]?\d){{6,14}}"
+LOCAL = r"\d{3}[ .\-]\d{4}|\d{7,12}|\d{2,5}(?: \d{2,5}){1,4} ?\d{3}"
+AFTER_A_CUE = rf"(?i)(\b(?:{CUES})(?: us| me)?(?: at| on)?[ .:#]{{1,3}})(?:{LOCAL})\b"
+DOMAIN = r"(?:\pL[\pL\pN\-]*|\pN[\pL\pN\-]{2,}|\d\d)"  # Not the 2x of logo@2x.png.
 AT, DOT = r"(?:@| ?[\[(]at[\])] ?)", r"(?:\.| ?[\[(]dot[\])] ?)"
 MASKS = {
-    "email": [(rf"[\pL\pN._%+\-]+{AT}(?:[\pL\pN\-]+{DOT})+\pL{{2,}}", "<EMAIL>")],
+    "email": [(rf"[\pL\pN._%+\-]+{AT}{DOMAIN}{DOT}(?:[\pL\pN\-]+{DOT})*\pL{{2,}}", "<EMAIL>")],
     "phone": [("|".join(PHONES), "<PHONE>"), (AFTER_A_CUE, r"\1<PHONE>")],
 }
 

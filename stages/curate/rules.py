@@ -1,6 +1,6 @@
 """The rules that need nothing but a sample's own row. Each rejects under its setting's name."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -18,6 +18,7 @@ from stages.curate.functions import Function, Sample
 from stages.curate.rewriting import rewritten
 from stages.curate.stage import Curate
 from stages.errors import SettingsError, suggest
+from stages.shards.dataset import Dataset
 from stages.shards.index import SCHEMA, to_rows
 from stages.shards.tar import own_columns
 
@@ -40,7 +41,7 @@ class Rules:
         block = self._by_size(rewritten(block, stage) if stage.rewrites else block)
         for text in stage.where:
             condition = Condition.parse(text)
-            cells = column_of(without_texts(block), condition.column, "where")
+            cells = column_of(without_texts(block), condition.column)
             block = rejecting(block, ~np.array(list(map(condition.holds, cells))), "where", text)
         if stage.max_captions:
             counts = np.asarray(pc.list_value_length(block["texts"]))
@@ -83,15 +84,25 @@ class Rules:
         return rejecting(block, mask_of(places[np.array(refused, bool)], len(block)), "keep_if")
 
 
-def column_of(block: pa.Table, name: str, setting: str) -> list[object]:
-    """Of the index, or else a kept one in any letter case. `own_NAME` is always a kept one."""
+def column_of(block: pa.Table, name: str) -> list[object]:
+    """Of the index, or else a kept one. It is empty for an input that does not keep it."""
     if name in SCHEMA.names:
         return block[name].to_pylist()
     rows = [from_json(own or "{}") for own in block["columns"].to_pylist()]
-    kept = {column for row in rows for column in row}
-    names = {alias.lower(): own for own in kept for alias in (f"own_{own}", own)}
-    if name.lower() not in names:
-        remedy = f"{suggest(name, [*sorted(kept), *SCHEMA.names])} Or list it under keep_columns."
-        raise SettingsError(f"The samples have no column {name}. {remedy}", setting)
-    column = name if name in kept else names[name.lower()]
+    column = _kept_column(name, {column for row in rows for column in row})
     return [row.get(column) for row in rows]
+
+
+def check_columns(stage: Curate, inputs: Sequence[Dataset]) -> None:
+    kept = {name for dataset in inputs for cells in dataset.first_cells() for name in cells}
+    named = [("where", Condition.parse(text).column) for text in stage.where]
+    for setting, name in [*named, ("split_by", stage.split_by)]:
+        if name and name not in SCHEMA.names and not _kept_column(name, kept):
+            remedy = f"{suggest(name, [*sorted(kept), *SCHEMA.names])} Or list it in keep_columns."
+            raise SettingsError(f"The samples have no column {name}. {remedy}", setting)
+
+
+def _kept_column(name: str, kept: Collection[str]) -> str | None:
+    """In any letter case. `own_NAME` tells one from a column of the index."""
+    names = {alias.lower(): own for own in kept for alias in (f"own_{own}", own)}
+    return name if name in kept else names.get(name.lower())

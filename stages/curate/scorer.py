@@ -19,7 +19,7 @@ from stages.shards.memo import Memo
 class Scorer:
     def __init__(self, worker: Worker, place: ModelPlace, scores: Memo, embeddings: Memo) -> None:
         self._device = device_of(worker)
-        self._embedder = Embedder(load_from(place), self._device)
+        self._embedder = Embedder(load_from(place).to(self._device), self._device)
         self._scores, self._embeddings = scores, embeddings
 
     @torch.inference_mode()

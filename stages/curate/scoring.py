@@ -11,12 +11,11 @@ from cluster.worker import Deferred
 from stages.corpus.corpus import Corpus
 from stages.corpus.cutoff import Values, cutoff
 from stages.corpus.rows import is_open, with_columns
-from stages.corpus.unknown import LOCATION, unknown_chunks
+from stages.corpus.unknown import LOCATION, fill_on_devices
 from stages.curate.captions import Captions
 from stages.curate.stage import Curate
-from stages.events import Progress
 from stages.hashing import digest, digest_of_text
-from stages.model_source import digest_of_model, place_of
+from stages.model_source import digest_of_model, is_small, place_of
 from stages.shards.memo import Memo
 
 REVISION = 1
@@ -29,12 +28,9 @@ def drop_mismatched(corpus: Corpus, stage: Curate, model: str) -> int:
     name = digest([REVISION, digest_of_model(model, context, "score_with")])[:16]
     scores = Memo(context.storage, f"scores-{name}", pa.float64(), about="pair")
     embeddings = Memo(context.storage, f"embeddings-{name}", pa.binary())
-    chunks = unknown_chunks(corpus, scores, _pairs, PAIRS_PER_TASK)
-    new, done = sum(chunk.rows for chunk in chunks), 0
     scorer = Deferred("stages.curate.scorer:Scorer", place_of(model, context), scores, embeddings)
-    for count in context.cluster.map_on_devices(scorer, chunks) if chunks else ():
-        done += count
-        context.log(Progress(done, new, f"scored {done:,} of {new:,} new pairs"))
+    small = is_small(model, context, "score_with")
+    new = fill_on_devices(corpus, scores, _pairs, PAIRS_PER_TASK, scorer, small)
 
     share, least = stage.top_share, -math.inf
     if share:

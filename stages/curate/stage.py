@@ -10,7 +10,6 @@ from stages.curate.conditions import Condition
 from stages.curate.functions import Function
 from stages.curate.presets import PRESETS
 from stages.errors import SettingsError
-from stages.hashing import digest
 from stages.images.settings import SizeLimits
 from stages.model_source import ModelName, model_source_files
 from stages.output import Output
@@ -165,8 +164,7 @@ class Curate(SizeLimits, Stage):
             raise SettingsError(f"{reference} is also in from, so all of it would go.", setting)
 
     def input_digest(self, reference: Reference, output: Output) -> str:
-        # Rules read columns that a dataset's digest leaves out.
-        return output.digest_of(reference.part) + digest([file.sha256 for file in output.files])
+        return output.whole_index_digest(reference.part) if output.subsets else output.digest
 
     def split_names(self) -> list[str] | None:
         return list(self.shares) if self.shares else None

@@ -1,7 +1,7 @@
 """Tests of what a caption says."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -58,16 +58,24 @@ def has_any_of(words: Sequence[str], texts: pa.Array) -> Mask:
     return found
 
 
-def read_words(files: Sequence[File]) -> Iterator[str]:
-    """One a line, or as a spreadsheet saves them. A line that starts with `# ` is a comment."""
-    for file in files:
-        with open_text(file) as lines:
-            for line in lines:
-                if not is_text(line):
-                    message = f"{file.name} is not UTF-8 text; save it as that."
-                    raise SettingsError(message, "blocked_words_file")
-                if not line.startswith("# "):
-                    yield from (cell.strip().strip('"') for cell in re.split("[,;\t]", line))
+def read_words(file: File) -> list[str]:
+    """One a line, which a spreadsheet may have quoted. `#` and a space start a comment."""
+    words: list[str] = []
+    with open_text(file) as lines:
+        for number, line in enumerate(lines, 1):
+            word, fault = line.strip().strip(",;\t"), ""
+            if not is_text(line):
+                fault = "is not UTF-8 text; save it as that"
+            elif re.match(r'"?#\s', word):
+                continue
+            elif not word.startswith('"') and re.search(r"[;\t]|,(?!\d)", word):
+                fault = "has several cells; put each on a line of its own, or quote it"
+            if fault:
+                raise SettingsError(f"line {number} of {file.name} {fault}.", "blocked_words_file")
+            words += filter(None, [word.strip('"')])
+    if not words:
+        raise SettingsError(f"{file.name} has no words.", "blocked_words_file")
+    return words
 
 
 def is_in_none_of(languages: Sequence[str], texts: pa.Array) -> list[bool]:

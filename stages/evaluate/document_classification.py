@@ -7,6 +7,7 @@ from stages.evaluate.counting import log_confusion, recalls_of
 from stages.evaluate.fine_tuning import Answer, scored_after_fine_tuning
 from stages.evaluate.trial import Trial
 from stages.images.sheet import SHEET_SAMPLES
+from stages.models.udoc.reader import PAGE
 from stages.models.udoc.regions import NO_TARGET
 
 TASK = "document_classification"
@@ -34,4 +35,4 @@ def document_classification(trial: Trial) -> dict[str, float]:
         return {"top1": 1 - len(wrong) / len(judged), "mean_per_class": sum(recalls) / len(recalls)}
 
     targets = [((), numbers.get(name, NO_TARGET)) for name in taught]
-    return scored_after_fine_tuning(trial, TASK, targets, len(names), score)
+    return scored_after_fine_tuning(trial, TASK, targets, PAGE, names, score)

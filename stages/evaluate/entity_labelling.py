@@ -8,6 +8,7 @@ from stages.evaluate.counting import log_confusion, precision_recall_f1
 from stages.evaluate.fine_tuning import Answer, scored_after_fine_tuning
 from stages.evaluate.trial import Trial
 from stages.events import Artifact
+from stages.models.udoc.reader import REGIONS
 from stages.models.udoc.regions import NO_TARGET
 from stages.ocr.drawing import draw_page
 from stages.shards.index import Row
@@ -39,7 +40,7 @@ def entity_labelling(trial: Trial) -> dict[str, float]:
         )
         return {"f1": f1, "precision": precision, "recall": recall}
 
-    return scored_after_fine_tuning(trial, TASK, targets, len(names), score)
+    return scored_after_fine_tuning(trial, TASK, targets, REGIONS, names, score)
 
 
 def _labels(rows: Iterable[Row], setting: str) -> list[list[str]]:

@@ -10,12 +10,10 @@ from cluster.errors import Failure
 from stages.batching import batched
 from stages.evaluate.trial import Trial
 from stages.events import Event, Metrics, Progress
-from stages.models.method import Recipe, Samples
-from stages.models.packing import to_device
-from stages.models.precision import autocast, compute_dtype
-from stages.models.udoc.classifier import Classifier
+from stages.models.method import Recipe
+from stages.models.precision import compute_dtype
+from stages.models.udoc.classifier import Classifier, mean_answer
 from stages.models.udoc.method import Udoc
-from stages.models.udoc.regions import REGION, START, collate, stretches
 from stages.pretrain.choices import cache_bytes
 from stages.pretrain.feeding import feed
 from stages.pretrain.loader import Choice
@@ -29,7 +27,6 @@ from stages.shards.dataset import Dataset
 BATCH_SIZE, WARMUP = 8, 0.05
 USUAL_EPOCHS, FEWEST_USUAL_STEPS = 15, 200
 PRETRAINED_LR_RISE = 2.5  # Each start has the rate that suited it on held-out forms.
-MOST_REGIONS_AT_ONCE = 256
 
 Targets = Sequence[tuple[Sequence[int], int]]
 """For each training page: its regions' classes, and its own."""
@@ -41,7 +38,8 @@ def scored_after_fine_tuning(
     trial: Trial,
     task: str,
     targets: Targets,
-    classes: int,
+    level: str,
+    classes: Sequence[str],
     score: Callable[[list[Answer], bool], dict[str, float]],
 ) -> dict[str, float]:
     """`score` is told whether the answers are the pretrained model's."""
@@ -62,22 +60,21 @@ def scored_after_fine_tuning(
 
     training, held_out = loader_of(trial.training, targets), loader_of(trial.dataset)
 
-    def answers_of_a_copy(number: int, pretrained: bool, curve: str) -> list[Answer]:
+    def tuned_copy(number: int, pretrained: bool, curve: str) -> Classifier:
         torch.manual_seed(trial.settings.seed + number)
-        classifier = Classifier(model, classes, pretrained).to(trial.device)
+        classifier = Classifier.of(model, len(classes), pretrained).to(trial.device)
         usual = model.recipe.lr[model.recipe.optimizer] * (PRETRAINED_LR_RISE if pretrained else 1)
         schedule = Schedule(trial.settings.lr or usual, WARMUP, _steps(trial, training))
         _fine_tune(trial, model.recipe, classifier, training, schedule, number, curve)
-        return list(_answers(classifier.eval(), held_out, trial.device))
+        return classifier.eval()
 
     metrics: dict[str, float] = {}
     for pretrained in (True, False)[: 1 + trial.settings.without_pretraining]:
         suffix = "" if pretrained else "_without_pretraining"
-        copies = [
-            answers_of_a_copy(number, pretrained, f"{task}/loss{suffix}")
-            for number in range(trial.settings.ensemble)
-        ]
-        answers = [torch.stack(own).mean(0) for own in zip(*copies, strict=True)]
+        curve = f"{task}/loss{suffix}"
+        copies = [tuned_copy(n, pretrained, curve) for n in range(trial.settings.ensemble)]
+        trial.tuned.setdefault(level, (classes, copies))
+        answers = list(_answers(copies, held_out))
         metrics |= {name + suffix: x for name, x in score(answers, pretrained).items()}
     return metrics
 
@@ -116,18 +113,11 @@ def _fine_tune(
     loop.run(feed(loader, classifier.collator(), start, trial.device, cpus), Position())
 
 
-def _answers(classifier: Classifier, loader: PageLoader, device: torch.device) -> Iterator[Answer]:
+def _answers(copies: Sequence[Classifier], loader: PageLoader) -> Iterator[Answer]:
     for rows in batched(range(loader.rows[0]), BATCH_SIZE):
         samples, count = [(0, row) for row in rows], len(rows)
         pixels, readable = loader.pixels(Choice(samples, [], [[0, 0]] * count, [False] * count, []))
         if not readable.all():
             raise Failure("A stored page is damaged.")
         for page, regions in zip(pixels, loader.regions(samples), strict=True):
-            parts = stretches(regions, MOST_REGIONS_AT_ONCE)
-            ones = torch.ones(len(parts), dtype=torch.long)
-            whole = Samples(page.expand(len(parts), -1, -1, -1), [], ones.bool(), [], ones, parts)
-            batch = to_device(collate(MOST_REGIONS_AT_ONCE, whole), device)
-            with autocast(device, compute_dtype("auto", device)):
-                logits = classifier.logits(batch)
-            own = logits[batch.kinds_T == START].mean(0, keepdim=True)
-            yield torch.cat([own, logits[batch.kinds_T == REGION]]).log_softmax(1).cpu()
+            yield mean_answer(copies, page, regions.values)

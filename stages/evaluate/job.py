@@ -7,6 +7,7 @@ from pkgutil import resolve_name
 import torch
 
 from cluster.errors import Failure
+from cluster.storage import Stored
 from cluster.worker import Worker
 from stages.evaluate import TASKS
 from stages.evaluate.stage import Evaluate
@@ -16,6 +17,7 @@ from stages.hashing import digest
 from stages.images.sheet import SHEET_SAMPLES
 from stages.model_source import ModelPlace
 from stages.models.devices import device_of
+from stages.models.files import model_files
 from stages.models.method import Captions
 from stages.output import Output
 from stages.shards.dataset import Dataset
@@ -24,7 +26,11 @@ from stages.shards.pages import layout_of
 
 @torch.no_grad()
 def evaluate(
-    worker: Worker, settings: Evaluate, place: ModelPlace | None, datasets: Mapping[str, Dataset]
+    worker: Worker,
+    settings: Evaluate,
+    place: ModelPlace | None,
+    datasets: Mapping[str, Dataset],
+    folder: str,
 ) -> Output:
     for name, dataset in datasets.items():
         if not len(dataset):
@@ -34,9 +40,23 @@ def evaluate(
     for task in settings.tasks or [_usual_task(trial)]:
         scores = resolve_name(TASKS[task].implementation)(trial)
         metrics |= {f"{task}/{name}": value for name, value in scores.items()}
-    if place and isinstance(trial.model, Captions):
+    if (
+        place
+        and isinstance(trial.model, Captions)
+        and "caption" not in trial.model.config.untrained
+    ):
         _log_sample_captions(trial, trial.model)
-    return Output(digest=digest(metrics), metrics=metrics | {"samples": len(trial.dataset)})
+    files = _save_tuned(trial, folder) if trial.tuned else []
+    content = digest([file.sha256 for file in files] or metrics)
+    return Output(digest=content, metrics=metrics | {"samples": len(trial.dataset)}, files=files)
+
+
+def _save_tuned(trial: Trial, folder: str) -> list[Stored]:
+    from stages.models.udoc.reader import Reader
+
+    reader = Reader.of(trial.model, trial.tuned, trial.training.output.stored_with)
+    saved = model_files("udoc_reader", reader, reader.state_dict())
+    return [trial.dataset.storage.write(f"{folder}/{name}", data) for name, data in saved.items()]
 
 
 def _usual_task(trial: Trial) -> str:

@@ -18,7 +18,7 @@ def retrieval(trial: Trial) -> dict[str, float]:
     if not all(text for _, text in pairs):
         raise Failure("retrieval needs captions, and this dataset has images without any.")
     owners = torch.tensor([number for number, _ in pairs])
-    texts = trial.embed_texts([text for _, text in pairs])
+    texts = trial.embedder.texts([text for _, text in pairs])
     found_images = nearest(texts, trial.image_embeddings, max(CUTOFFS))
     found_texts = nearest(trial.image_embeddings, texts, max(CUTOFFS))
     hits = {
@@ -35,7 +35,8 @@ def retrieval(trial: Trial) -> dict[str, float]:
         for query in searches
         for rank, found in enumerate(found_images[query, :COLUMNS].tolist(), 1)
     ]
-    trial.show("retrieval/searches.png", [row for row, _ in shown], [text for _, text in shown])
+    results, notes = zip(*shown, strict=True)
+    trial.show("retrieval/searches.png", results, notes, [rows[pairs[n][0]] for n in searches])
     return {
         f"{direction}_r{cutoff}": hit[:, :cutoff].any(1).double().mean().item()
         for direction, hit in hits.items()

@@ -32,7 +32,7 @@ class Evaluate(Stage):
 
     produces: ClassVar[Kind] = "scores"
     takes: ClassVar[Mapping[str, Kind]] = {"model": "model"}
-    revision = 2
+    revision = 3
 
     model: ModelName | None = None
     """A `pretrain` step, an exported folder written with a slash as in `./model`,
@@ -47,7 +47,8 @@ class Evaluate(Stage):
     truth: Reference | None = None
     """For `ocr_quality`: an `ocr` step of the same images, with `annotations`."""
     train: Reference | None = None
-    """For `entity_labelling` and `document_classification`: the pages to fine-tune a copy on."""
+    """For `entity_labelling` and `document_classification`: the pages to fine-tune a copy on.
+    That copy is the step's model, for `predict`."""
     epochs: float | None = Field(None, gt=0)
     """Of fine-tuning. By default 15, and at least 200 steps."""
     ensemble: int = Field(1, ge=1, le=100)
@@ -86,6 +87,9 @@ class Evaluate(Stage):
         if paged and earlier.gives_pages is False:
             raise SettingsError(f"{reference.step} has no pages; name an ocr step.", setting)
 
+    def gives_a_model(self) -> bool:
+        return bool(self.train)
+
     def input_digest(self, reference: Reference, output: Output) -> str:
         # The classes to choose among are those of the whole dataset.
         return output.digest + (reference.part or "")
@@ -104,7 +108,9 @@ class Evaluate(Stage):
         model = place_of(self.model, context) if self.model else None
         named = filter(None, (self.from_, self.train, self.truth))
         datasets = {name: context.dataset(name) for name in named}
-        work = Deferred("stages.evaluate.job:evaluate", self, model, datasets)
+        work = Deferred(
+            "stages.evaluate.job:evaluate", self, model, datasets, context.attempt_folder
+        )
         scores: Output = context.cluster.run_group(work, 1, context.log, context.storage)
         return scores.with_metrics(**self._overlap(context)) if self.model else scores
 

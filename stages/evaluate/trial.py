@@ -1,8 +1,9 @@
 """One model on one dataset. Tasks share its embeddings."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from stages.evaluate.stage import Evaluate
 from stages.events import Artifact, Log, Progress
 from stages.images.sheet import contact_sheet
 from stages.model_source import ModelPlace, load_from
-from stages.models.method import Method
+from stages.models.method import Model
 from stages.shards.dataset import Dataset
 from stages.shards.index import Row
 
@@ -26,9 +27,11 @@ class Trial:
     datasets: Mapping[str, Dataset]
     device: torch.device
     log: Log
+    tuned: dict[str, tuple[Sequence[str], Sequence[Any]]] = field(default_factory=dict)
+    """The classes and the fine-tuned copies that its tasks made, for pages and for regions."""
 
     @cached_property
-    def model(self) -> Method:
+    def model(self) -> Model:
         assert self.place, "The settings name a model for every task that needs one."
         return load_from(self.place).to(self.device)
 
@@ -51,24 +54,28 @@ class Trial:
     @cached_property
     def image_embeddings(self) -> Tensor:
         embeddings, done = [], 0
-        for batch in self._embedder.images(self.dataset.images(self.rows)):
+        for batch in self.embedder.images(self.dataset.images(self.rows)):
             embeddings.append(batch)
             done += len(batch)
             self.log(Progress(done, len(self.rows), f"{done:,} of {len(self.rows):,} images"))
         return torch.cat(embeddings)
 
-    def embed_texts(self, texts: Sequence[str]) -> Tensor:
-        return self._embedder.texts(texts)
-
     def images(self, rows: Sequence[Row]) -> Tensor:
         return views_of(self.dataset.images(rows), self.model.config.image_size, self.device)
 
-    def show(self, name: str, rows: Sequence[Row], texts: Sequence[Sequence[str]]) -> None:
+    def show(
+        self,
+        name: str,
+        rows: Sequence[Row],
+        texts: Sequence[Sequence[str]],
+        quoted: Sequence[Row] = (),
+    ) -> None:
+        """`quoted` are other samples, of which only the text appears."""
         sheet = contact_sheet(self.dataset.images(rows), texts)
-        self.log(Artifact(name, sheet, [row.key for row in rows]))
+        self.log(Artifact(name, sheet, [row.key for row in (*rows, *quoted)]))
 
     @cached_property
-    def _embedder(self) -> Embedder:
+    def embedder(self) -> Embedder:
         return Embedder(self.model, self.device)
 
 

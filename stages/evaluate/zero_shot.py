@@ -2,14 +2,10 @@
 
 from collections import Counter
 
-import torch.nn.functional as F
-
 from cluster.errors import Failure
 from stages.evaluate.counting import log_confusion
 from stages.evaluate.trial import Trial, nearest
 from stages.images.sheet import SHEET_SAMPLES
-from stages.labels.names import words_of
-from stages.labels.prompts import fill
 from stages.shards.dataset import Dataset
 
 
@@ -18,9 +14,7 @@ def zero_shot(trial: Trial) -> dict[str, float]:
     classes = _classes(Dataset(trial.dataset.storage, trial.dataset.output))
     if len(classes) < 2:
         raise Failure(f"zero_shot needs at least two classes, and the dataset has {len(classes)}.")
-    prompts = trial.settings.prompts
-    sentences = [fill(prompt, words_of([name])) for name in classes for prompt in prompts]
-    ensembles = F.normalize(trial.embed_texts(sentences).unflatten(0, (-1, len(prompts))).mean(1))
+    ensembles = trial.embedder.classes(classes, trial.settings.prompts)
     ranked = [
         [classes[i] for i in best]
         for best in nearest(trial.image_embeddings, ensembles, 5).tolist()

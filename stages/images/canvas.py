@@ -20,3 +20,15 @@ def central_view(data: bytes, image_size: int) -> NDArray[np.uint8]:
     """The RGB view that evaluation uses."""
     start = (canvas_side(image_size) - image_size) // 2
     return to_canvas(data, image_size)[start : start + image_size, start : start + image_size, :3]
+
+
+def squeezed(data: bytes, side: int) -> NDArray[np.uint8]:
+    """A whole page, as side x side x RGBX."""
+    import cv2
+
+    def halfway(size: Size) -> Size:
+        scale = min(1, side / min(size))
+        return Size(*(round(own * scale) for own in size))
+
+    pixels = decode(data, halfway, Filters("bilinear", "bilinear")).pixels
+    return np.asarray(cv2.resize(pixels, (side, side), interpolation=cv2.INTER_AREA))

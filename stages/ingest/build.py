@@ -54,6 +54,7 @@ def build_dataset(
 
     log_samples(context, output)
     reused = sum(tar.path in earlier_tars for tar in output.tars)
+    output = output.with_fields(stored_with=pixels.chosen())
     return output.with_metrics(processed=backlog.count, shards_built=built, shards_reused=reused)
 
 

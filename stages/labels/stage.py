@@ -101,6 +101,7 @@ class Labels(ImageStage):
         tars = {tar.path: tar for tar in dataset.output.tars}
         output = write_dataset(context, rows, tars, splits, self.max_rejected)
         log_samples(context, output)
+        output = output.with_fields(stored_with=dataset.output.stored_with)
         return output.with_metrics(processed=0, shards_built=0, shards_reused=len(output.tars))
 
     def _labeller(self, context: Context, cells: set[str], in_table: bool) -> Labeller:

@@ -27,3 +27,7 @@ METHODS = {
         reads_pages=True,
     ),
 }
+
+SAVED = {name: entry.implementation for name, entry in METHODS.items()}
+SAVED["udoc_reader"] = "stages.models.udoc.reader:Reader"
+"""The kinds of model that a `config.json` can name. Fine-tuning makes the last."""

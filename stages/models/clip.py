@@ -19,11 +19,13 @@ from stages.models.pretrained import (
     config_of,
     hub_file,
     load_transformer,
+    loading,
     preprocessing,
 )
 from stages.models.tokenizer import Tokenizer
 
 LARGEST_SCALE = {"clip": 100.0, "siglip": torch.inf}
+USUAL_STORED_SIDE = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,8 +40,7 @@ class Batch(NamedTuple):
 
 
 def _tokens(tokenizer: Tokenizer, config: ClipConfig, texts: Sequence[str]) -> Tensor:
-    rows = tokenizer.encode(texts, 100 * config.context)
-    rows = [row[:-1][: config.context - 1] + row[-1:] for row in rows]  # The end mark stays.
+    rows = tokenizer.encode_keeping_last(texts, config.context)
     described = config.pretrained["config"]
     # SigLIP reads its last position, and was trained on rows padded to the whole context.
     if described["model_type"] == "siglip":
@@ -56,6 +57,7 @@ def _collate(tokenizer: Tokenizer, config: ClipConfig, samples: Samples) -> Batc
 class Clip(Pretrained, Method):
     """It keeps the loss that the model was trained with: softmax for CLIP, sigmoid for SigLIP."""
 
+    config_type = ClipConfig
     sizes = {  # noqa: RUF012
         "pretrained": Size(
             ClipConfig(image_size=224, vocabulary=0, context=0),
@@ -75,16 +77,15 @@ class Clip(Pretrained, Method):
 
     @classmethod
     def from_hub(cls, repository: str) -> Self:
-        try:
+        with loading(f"hf:{repository}"):
             towers, facts = load_transformer(repository), preprocessing(repository)
             tokenizer = Tokenizer(hub_file(repository, "tokenizer.json").decode())
-        except Exception as error:  # From the hub, the network or transformers.
-            raise Failure(f"Cannot load hf:{repository}: {str(error).splitlines()[0]}") from error
         if (kind := towers.config.model_type) not in LARGEST_SCALE:
             raise Failure(f"hf:{repository} is a {kind} model; name a CLIP or SigLIP one.")
         text = towers.config.text_config
         config = ClipConfig(
             image_size=facts["image_size"],
+            stored_with={"image_size": max(USUAL_STORED_SIDE, facts["image_size"])},
             vocabulary=text.vocab_size,
             context=text.max_position_embeddings,
             pretrained={"name": f"hf:{repository}", "config": config_of(towers), **facts},
@@ -92,14 +93,16 @@ class Clip(Pretrained, Method):
         model = cls(config, tokenizer)
         shapes = {name: value.shape for name, value in model.towers.state_dict().items()}
         model.towers.load_state_dict({n: x.view(shapes[n]) for n, x in towers.state_dict().items()})
-        return model
+        return model.eval()
 
     def collator(self) -> Callable[[Samples], Batch]:
         return partial(_collate, self.tokenizer, self.config)
 
     def forward(self, batch: Batch, objectives: Collection[str]) -> Encoded:
-        scale = self.towers.logit_scale.exp().clamp(max=LARGEST_SCALE[self.kind])
-        images, texts = self.embed_images(batch.pixels) * scale, self._embed_tokens(batch.tokens_BL)
+        images, texts = (
+            self.embed_images(batch.pixels) * self.scale(),
+            self._embed_tokens(batch.tokens_BL),
+        )
         encoded = {"images": images, "texts": texts, "valid": batch.valid.to(images.dtype)}
         if self.kind == "siglip":
             encoded["bias"] = self.towers.logit_bias.expand(len(images))
@@ -110,6 +113,9 @@ class Clip(Pretrained, Method):
         if "bias" in encoded:
             return {"contrastive": sigmoid_loss(*pairs, encoded["bias"], gather)}
         return {"contrastive": contrastive_loss(*pairs, gather)}
+
+    def scale(self) -> Tensor:
+        return self.towers.logit_scale.exp().clamp(max=LARGEST_SCALE[self.kind])
 
     def embed_images(self, images: Tensor) -> Tensor:
         resized = self.config.image_size != self.config.pretrained["image_size"]

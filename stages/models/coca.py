@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import takewhile
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -103,6 +102,7 @@ def _thinned(tokens_BSD: Tensor, seeds: Tensor) -> Tensor:
 
 
 class Coca(Method):
+    config_type = CocaConfig
     sizes = {  # noqa: RUF012
         "tiny": Size(_TINY, Recipe(256, 1024, {"muon": 0.012, "adamw": 0.002})),
         "small": Size(_SMALL, Recipe(256, 1024, {"muon": 0.005, "adamw": 0.001})),
@@ -156,8 +156,7 @@ class Coca(Method):
         states_TD = self.read(texts, seeds)
         encoded = {}
         if "contrastive" in objectives:
-            scale = self.log_scale.clamp(max=-math.log(LOWEST_TEMPERATURE)).exp()
-            encoded["images"] = self._image_embedding(pooled_BQD) * scale
+            encoded["images"] = self._image_embedding(pooled_BQD) * self.scale()
             encoded["texts"] = self._text_embedding(states_TD, texts)
             encoded["valid"] = valid
         if "caption" in objectives:
@@ -204,6 +203,9 @@ class Coca(Method):
             x_UD = block(x_UD, texts.decoded_packing, pooled_BQD)
         return self.head_norm(x_UD)
 
+    def scale(self) -> Tensor:
+        return self.log_scale.clamp(max=-math.log(LOWEST_TEMPERATURE)).exp()
+
     def embed_images(self, images: Tensor) -> Tensor:
         return self._image_embedding(self.pool(images))
 
@@ -214,14 +216,23 @@ class Coca(Method):
     def caption(self, images: Tensor) -> list[str]:
         """Greedy."""
         pooled_BQD, end = self.pool(images), self.tokenizer.end
-        rows: list[list[int]] = [[] for _ in images]
-        while len(rows[0]) < self.config.context - 2 and not all(end in row for row in rows):
-            texts = to_device(pack_tokens(self.tokenizer, rows, range(len(rows))), images.device)
-            states_BLD = texts.decoded_packing.pad(self.decode(self.read(texts), texts, pooled_BQD))
-            tokens = F.linear(states_BLD[:, len(rows[0])], self.head[: end + 1]).argmax(1).tolist()
-            for row, token in zip(rows, tokens, strict=True):
-                row.append(token)
-        return [self.tokenizer.decode(takewhile(end.__ne__, row)) for row in rows]
+        written: list[list[int]] = [[] for _ in images]
+        going = list(range(len(images)))
+        for length in range(self.config.context - 2):
+            # Equal beginnings, which are common, pass the unimodal layers once.
+            numbers: dict[tuple[int, ...], int] = {}
+            own = [numbers.setdefault(tuple(written[row]), len(numbers)) for row in going]
+            texts = to_device(
+                pack_tokens(self.tokenizer, list(map(list, numbers)), own), images.device
+            )
+            states_UD = self.decode(self.read(texts), texts, pooled_BQD[going])
+            last_BD = texts.decoded_packing.pad(states_UD)[:, length]
+            tokens = F.linear(last_BD, self.head[: end + 1]).argmax(1).tolist()
+            for row, token in zip(going, tokens, strict=True):
+                written[row].append(token)
+            if not (going := [row for row in going if written[row][-1] != end]):
+                break
+        return list(map(self.tokenizer.decode, written))
 
     def _image_embedding(self, pooled_BQD: Tensor) -> Tensor:
         return F.normalize(self.contrastive_pooler(pooled_BQD)[:, 0].to(self.head.dtype))

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from cluster.errors import Failure
-from stages.models import METHODS
-from stages.models.method import Method
+from stages.models import METHODS, SAVED
+from stages.models.method import Method, Model
 from stages.models.tokenizer import Tokenizer
 
 FORMAT = 1
@@ -27,7 +27,7 @@ def to_safetensors(tensors: Mapping[str, Tensor]) -> bytes:
     )
 
 
-def model_files(method: str, model: Method, weights: Mapping[str, Tensor]) -> dict[str, bytes]:
+def model_files(method: str, model: Model, weights: Mapping[str, Tensor]) -> dict[str, bytes]:
     config = {"format": FORMAT, "method": method, "architecture": asdict(model.config)}
     return {
         "model.safetensors": to_safetensors(weights),
@@ -36,13 +36,13 @@ def model_files(method: str, model: Method, weights: Mapping[str, Tensor]) -> di
     }
 
 
-def load_model(read: Callable[[str], bytes]) -> Method:
+def load_model(read: Callable[[str], bytes]) -> Model:
     """Builds a model, ready to evaluate, from a function that returns a file's bytes by name."""
     config = json.loads(read("config.json"))
-    if config.get("method") not in METHODS or config["format"] > FORMAT:
+    if config.get("method") not in SAVED or config["format"] > FORMAT:
         raise Failure("This model was not made by Shardmill, or was made by a later release.")
-    method = method_class(config["method"])
-    architecture = type(next(iter(method.sizes.values())).config)(**config["architecture"])
+    method: type[Model] = resolve_name(SAVED[config["method"]])
+    architecture = method.config_type(**config["architecture"])
     with torch.random.fork_rng(devices=[]):
         model = method(architecture, Tokenizer(read("tokenizer.json").decode()))
     model.load_state_dict(safetensors.torch.load(read("model.safetensors")))

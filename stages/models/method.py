@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple, Protocol, Self, runtime_checkable
 
 import torch.nn.functional as F
@@ -67,6 +67,10 @@ class Config:
     """The size that it was made from, whose recipe trains it."""
     freeze_tower: bool = True
     """Whether a borrowed tower was frozen in its last training."""
+    untrained: Sequence[str] = ()
+    """The objectives that it never had, and whose answers would be noise."""
+    stored_with: Mapping[str, Any] = field(default_factory=dict)
+    """How its training images or pages were made from files. New ones are made the same way."""
 
 
 @dataclass(frozen=True)
@@ -87,16 +91,22 @@ class Size(NamedTuple):
     recipe: Recipe
 
 
-class Method(nn.Module, ABC):
-    """A model with its objective. It is built from a config and a tokenizer."""
+class Model(nn.Module):
+    """What can be saved and loaded. It is built from a config and a tokenizer."""
 
-    sizes: ClassVar[Mapping[str, Size]]
-    loss_weights: ClassVar[Mapping[str, float]]
+    config_type: ClassVar[type[Config]]
 
     def __init__(self, config: Any, tokenizer: Tokenizer) -> None:
         super().__init__()
         self.config = config
         self.tokenizer = tokenizer
+
+
+class Method(Model, ABC):
+    """A model with its objective."""
+
+    sizes: ClassVar[Mapping[str, Size]]
+    loss_weights: ClassVar[Mapping[str, float]]
 
     @classmethod
     def with_tower(
@@ -166,6 +176,8 @@ class Embeds(Protocol):
 
     def embed_images(self, images: Tensor) -> Tensor: ...
     def embed_texts(self, texts: Sequence[str]) -> Tensor: ...
+    def scale(self) -> Tensor:
+        """From cosines to logits."""
 
 
 @runtime_checkable

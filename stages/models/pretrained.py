@@ -6,7 +6,8 @@ A backbone is described by plain data, from which it can be built again without 
 import inspect
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
@@ -21,6 +22,14 @@ os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
 
 IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
 Description = Mapping[str, Any]
+
+
+@contextmanager
+def loading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # From the hub, the network, transformers or timm.
+        raise Failure(f"Cannot load {name}: {str(error).splitlines()[0]}") from error
 
 
 def hub_file(repository: str, name: str) -> bytes:
@@ -68,7 +77,7 @@ def config_of(transformer: Any) -> dict[str, Any]:
 def fetch_backbone(name: str) -> tuple[Description, dict[str, Tensor]]:
     """The description and weights of `hf:ORG/NAME` or `timm:NAME`."""
     library, _, path = name.partition(":")
-    try:
+    with loading(name):
         if library == "timm":
             import timm
 
@@ -90,8 +99,6 @@ def fetch_backbone(name: str) -> tuple[Description, dict[str, Tensor]]:
                 for key in whole.state_dict()
             }
         return {"name": name, "config": config_of(whole), **preprocessing(path)}, weights
-    except Exception as error:  # From the hub, the network or either library.
-        raise Failure(f"Cannot load {name}: {str(error).splitlines()[0]}") from error
 
 
 class Normalise(nn.Module):

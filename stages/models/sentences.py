@@ -6,7 +6,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cluster.errors import Failure
 from stages.batching import batched
 from stages.models.pretrained import (
     Description,
@@ -15,6 +14,7 @@ from stages.models.pretrained import (
     config_of,
     hub_file,
     load_transformer,
+    loading,
 )
 from stages.models.tokenizer import Tokenizer
 
@@ -24,11 +24,9 @@ MOST_TOKENS, SENTENCES_PER_BATCH = 128, 64
 def fetch_sentence_encoder(name: str) -> tuple[Description, Tokenizer, dict[str, Tensor]]:
     """The description, tokenizer and weights of `hf:ORG/NAME`."""
     repository = name.removeprefix("hf:")
-    try:
+    with loading(name):
         tokenizer = Tokenizer(hub_file(repository, "tokenizer.json").decode())
         encoder = load_transformer(repository)
-    except Exception as error:  # From the hub, the network or transformers.
-        raise Failure(f"Cannot load {name}: {str(error).splitlines()[0]}") from error
     return {"name": name, "config": config_of(encoder)}, tokenizer, encoder.state_dict()
 
 
@@ -44,13 +42,11 @@ class SentenceEncoder(Pretrained):
     def embed(self, texts: Sequence[str]) -> Tensor:
         """On the CPU, scaled so that each value is about 1 in size."""
         distinct = list(dict.fromkeys(texts))
-        rows = self.tokenizer.encode(distinct, 100 * MOST_TOKENS)
+        rows = self.tokenizer.encode_keeping_last(distinct, MOST_TOKENS)
         vectors = torch.zeros(len(distinct), self.width)
         by_length = sorted(range(len(rows)), key=lambda index: len(rows[index]))
         for batch in batched(by_length, SENTENCES_PER_BATCH):
-            # The end mark stays.
-            clipped = [rows[index][:-1][: MOST_TOKENS - 1] + rows[index][-1:] for index in batch]
-            vectors[batch] = self._pooled(clipped).to(vectors)
+            vectors[batch] = self._pooled([rows[index] for index in batch]).to(vectors)
         places = {text: index for index, text in enumerate(distinct)}
         return F.normalize(vectors)[[places[text] for text in texts]] * self.width**0.5
 

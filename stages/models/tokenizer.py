@@ -42,5 +42,9 @@ class Tokenizer:
         clipped = [text[: limit * CHARACTERS_PER_TOKEN] for text in texts]
         return [encoding.ids[:limit] for encoding in self._bpe.encode_batch_fast(clipped)]
 
+    def encode_keeping_last(self, texts: Sequence[str], limit: int) -> list[list[int]]:
+        """For a borrowed tokenizer, which adds an end mark of its own."""
+        return [row[:-1][: limit - 1] + row[-1:] for row in self.encode(texts, 100 * limit)]
+
     def decode(self, tokens: Iterable[int]) -> str:
         return self._bpe.decode([token for token in tokens if token < self.start]).strip()

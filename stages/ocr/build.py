@@ -56,6 +56,7 @@ def build_pages(context: Context, stage: Ocr) -> Output:
     _log_pages(context, Dataset(context.storage, output))
     reused = sum(tar.path in earlier_tars for tar in output.tars)
     work = {"processed": new, "shards_built": built, "shards_reused": reused}
+    output = output.with_fields(stored_with=reading.chosen())
     return output.with_metrics(documents=len(counted), **tally, **work)
 
 

@@ -1,6 +1,5 @@
 """Pages for people and their tools: plain text, tables and the pictures of regions."""
 
-import csv
 import io
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
@@ -15,6 +14,7 @@ from stages.shards.dataset import Dataset
 from stages.shards.index import Row
 from stages.shards.pages import Part, layout_of
 from stages.shards.spill import Spill
+from stages.spreadsheets import CsvWriter
 
 BOX = ("x0", "y0", "x1", "y1")
 TABLES = {
@@ -23,27 +23,22 @@ TABLES = {
     "words.csv": ("source", "page", "region", "text", "confidence", *BOX),
 }
 LONGEST_NAME = 250
-FORMULA_MARKS = ("=", "+", "-", "@", "\t", "\r")
 
 
 def export_pages(dataset: Dataset, target: Storage, crops: bool) -> list[str]:
     """Returns the names of the files written."""
     names = list(TABLES)
     with ExitStack() as files:
-        writers = []
-        for name, columns in TABLES.items():
-            draft = files.enter_context(target.writing(name))
-            # With the mark that makes Excel read it as UTF-8.
-            text = io.TextIOWrapper(draft.file, "utf-8-sig", newline="")
-            files.callback(text.detach)
-            writers.append(csv.writer(text))
-            writers[-1].writerow(columns)
+        writers = [
+            CsvWriter(files.enter_context(target.writing(name)).file, columns)
+            for name, columns in TABLES.items()
+        ]
         for source, group in groupby(_by_document(dataset), attrgetter("source")):
             pages = list(group)
             for row in pages:
                 cut = _write_crops(dataset, row, target) if crops and not row.reason else []
                 for writer, lines in zip(writers, _lines(row, cut), strict=True):
-                    writer.writerows([_as_text(cell) for cell in line] for line in lines)
+                    writer.write(lines)
                 names += cut
             if not all(row.reason for row in pages):
                 whole = "\n\f".join(row.text for row in pages) + "\n"
@@ -100,8 +95,3 @@ def _write_crops(dataset: Dataset, row: Row, target: Storage) -> list[str]:
         path = f"crops/{row.source}/{row.page}-{number}.jpg"
         names.append(target.write(path, buffer.getvalue()).path)
     return names
-
-
-def _as_text(cell: object) -> object:
-    """A spreadsheet must not take a document's words for a formula."""
-    return f"'{cell}" if isinstance(cell, str) and cell.startswith(FORMULA_MARKS) else cell

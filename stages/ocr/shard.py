@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from cluster.errors import Failure
 from cluster.listing import File
-from cluster.sandbox import Sandbox, Stopped
+from cluster.sandbox import Sandbox
 from stages.errors import Rejected
 from stages.hashing import digest
+from stages.ocr.asking import ask, page_sandbox
 from stages.ocr.settings import PageLimits, ReadingSettings
 from stages.shards.index import Row
 from stages.shards.pool import Pool, Receipt
@@ -38,8 +38,8 @@ class PageWorker:
 
     def count(self, documents: Sequence[Input]) -> list[tuple[Input, int]]:
         """One that cannot be opened has no page, and its row says why."""
-        with closing(self._sandbox()) as sandbox:
-            counts = [(item, _ask(sandbox, item.url, None, None)) for item in documents]
+        with closing(page_sandbox(self.reading, self.limits)) as sandbox:
+            counts = [(item, ask(sandbox, item.url, None, None)) for item in documents]
         return [
             (item, count) if isinstance(count, int) else (self._rejected(item, count), 0)
             for item, count in counts
@@ -47,14 +47,14 @@ class PageWorker:
 
     def writer(self) -> "partial[Receipt]":
         """Holds one engine, for all the shards that it is given."""
-        return partial(self._write, self._sandbox())
+        return partial(self._write, page_sandbox(self.reading, self.limits))
 
     def _write(self, sandbox: Sandbox, shard: tuple[str, Sequence[Input]]) -> Receipt:
         name, inputs = shard
         return self.pool.write_shard(name, (self._sample(sandbox, item) for item in inputs))
 
     def _sample(self, sandbox: Sandbox, item: Input) -> tuple[Row, bytes | None]:
-        page: ReadPage | Rejected = _ask(sandbox, item.url, item.row.page, item.annotation)
+        page: ReadPage | Rejected = ask(sandbox, item.url, item.row.page, item.annotation)
         if isinstance(page, Rejected):
             return self._rejected(item, page).row, None
         row = item.row._replace(
@@ -72,22 +72,3 @@ class PageWorker:
     def _rejected(self, item: Input, fault: Rejected) -> Input:
         row = item.row._replace(reason=fault.reason, detail=fault.detail, passing=fault.passing)
         return item._replace(row=row._replace(policy=self.policy * fault.passing))
-
-    def _sandbox(self) -> Sandbox:
-        seconds, gigabytes = self.limits.page_timeout, self.limits.page_memory_gb
-        maker = "stages.ocr.reader:page_reader"
-        return Sandbox(maker, self.reading, seconds=seconds, gigabytes=gigabytes)
-
-
-def _ask(sandbox: Sandbox, *request: object) -> Any:
-    """The answer, or why there is none. Only trouble with the machine or its storage is raised."""
-    try:
-        return sandbox(*request)
-    except Rejected as fault:
-        return fault
-    except Stopped as stop:
-        return Rejected(stop.reason, stop.detail, passing=True)
-    except (OSError, ImportError, Failure):
-        raise
-    except Exception as error:  # pdfium, OpenCV and OpenVINO each fail in their own way.
-        return Rejected("unreadable_page", repr(error), passing=True)

@@ -38,6 +38,10 @@ def first_model(
 ) -> Method:
     torch.manual_seed(settings.seed)
     model = _continued(settings, init) if init else _fresh(settings, datasets, storage, folder)
+    skipped = [name for name, weight in sorted(settings.loss_weights.items()) if not weight]
+    untrained = [name for name in skipped if not init or name in model.config.untrained]
+    stored_with = max(datasets, key=len).output.stored_with
+    model.config = replace(model.config, untrained=untrained, stored_with=stored_with)
     if settings.freeze_tower is not None or settings.tower_lr:
         if not model.pretrained_weights():
             raise Failure(

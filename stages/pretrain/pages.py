@@ -6,7 +6,6 @@ from functools import lru_cache
 from itertools import accumulate
 from typing import Any
 
-import cv2
 import numpy as np
 import torch
 from torch import Tensor
@@ -15,12 +14,12 @@ from cluster.errors import Failure
 from cluster.storage import Span, Storage, read, read_all
 from stages.events import Log, Progress
 from stages.hashing import content_of, digest
-from stages.images.decode import Filters, Size, decode
+from stages.images.canvas import squeezed
 from stages.models.files import to_safetensors
 from stages.models.method import Regions, Samples
-from stages.models.precision import autocast, compute_dtype
+from stages.models.precision import compute_dtype
 from stages.models.sentences import SentenceEncoder
-from stages.models.udoc.regions import BOX, SURFACE, measured
+from stages.models.udoc.regions import BOX, SURFACE, region_values
 from stages.pretrain.loader import Canvas, Choice, Loader
 from stages.pretrain.team import Team
 from stages.shards.dataset import Dataset
@@ -50,8 +49,7 @@ class RegionTable:
         missing = [(number, path) for number, path in own if path not in present]
         for done, (number, path) in enumerate(missing):
             log(Progress(done, len(missing), "embedding the regions' text"))
-            with autocast(team.device, dtype):
-                _write(dataset, number, encoder.to(team.device), storage, path)
+            _write(dataset, number, encoder.to(team.device), storage, path)
         team.sum(torch.zeros(1))  # Waits for the other workers' files.
 
     def span(self, row: int) -> Span:
@@ -70,15 +68,14 @@ class RegionTable:
 def _write(
     dataset: Dataset, number: int, encoder: SentenceEncoder, storage: Storage, path: str
 ) -> None:
-    texts, rows = [], [np.zeros((0, BOX + SURFACE))]
-    for page in dataset.part(number, ["layout", "width", "height"]).to_pylist():
-        if not page["layout"]:
-            raise Failure("This model reads pages, and these samples are not; name an ocr step.")
-        layout = layout_of(page["layout"])
-        texts += [region["text"] for region in layout["regions"]]
-        rows.append(measured(layout, (page["width"], page["height"])))
-    values = np.hstack([np.concatenate(rows), encoder.embed(texts).numpy()]).astype("<f2")
-    storage.write(path, np.cumsum(list(map(len, rows)), dtype="<i8").tobytes() + values.tobytes())
+    pages = dataset.part(number, ["layout", "width", "height"]).to_pylist()
+    if not all(page["layout"] for page in pages):
+        raise Failure("This model reads pages, and these samples are not; name an ocr step.")
+    rows = region_values(
+        [(layout_of(p["layout"]), (p["width"], p["height"])) for p in pages], encoder
+    )
+    starts = np.cumsum([0, *map(len, rows)], dtype="<i8")
+    storage.write(path, b"".join(own.tobytes() for own in (starts, *rows)))
 
 
 class PageLoader(Loader):
@@ -100,12 +97,7 @@ class PageLoader(Loader):
         return self.image_size
 
     def to_canvas(self, data: bytes) -> Canvas:
-        def halfway(size: Size) -> Size:
-            scale = min(1, self.image_size / min(size))
-            return Size(*(round(side * scale) for side in size))
-
-        pixels = decode(data, halfway, Filters("bilinear", "bilinear")).pixels
-        return np.asarray(cv2.resize(pixels, (self.image_size,) * 2, interpolation=cv2.INTER_AREA))
+        return squeezed(data, self.image_size)
 
     def regions(self, samples: Sequence[tuple[int, int]]) -> list[Regions]:
         files = read_all([self._tables[source].span(row) for source, row in samples])

@@ -38,6 +38,7 @@ def final_metrics(
         "steps": position.step,
         "samples_seen": seen,
         "training_seconds": position.seconds,
+        "seconds_per_step": position.seconds / position.step,
         "mean_samples_per_second": seen / position.seconds,
         "parameters": _parameters(model),
     }

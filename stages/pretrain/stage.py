@@ -166,11 +166,14 @@ class Pretrain(Stage):
         if METHODS[self.method].reads_pages and earlier.gives_pages is False:
             raise SettingsError(f"{reference.step} has no pages; name an ocr step.", setting)
 
+    def workers_side_by_side(self) -> int | None:
+        return None if self.minutes else self.workers or 1  # Sharing would change what it learns.
+
     def run(self, context: Context) -> Output:
         names = [*self.from_, *filter(None, [self.validation])]
         datasets = {name: context.dataset(name) for name in names}
         workers = self.workers or 1
-        if not self.workers and (gpus := context.cluster.resources().gpus) > 1:
+        if not self.workers and (gpus := context.cluster.own_resources().gpus) > 1:
             from stages.models.files import method_class
 
             sizes = method_class(self.method).sizes

@@ -10,7 +10,16 @@ from stages.shards.index import Row
 
 FORGOTTEN = "forgotten"
 """The reason that a taken-down row has, and the folder of takedowns."""
-MARKED_COLUMNS = ("key", "source", "content", "sha256", "original_sha256", "split", "reason")
+MARKED_COLUMNS = (
+    "key",
+    "source",
+    "page",
+    "content",
+    "sha256",
+    "original_sha256",
+    "split",
+    "reason",
+)
 
 
 class Takedown(Record):
@@ -20,7 +29,10 @@ class Takedown(Record):
 
 
 def marks_of(row: Row) -> set[str]:
-    """A URL is known by its address and its image. A file is known by its content."""
+    """A URL is known by its address and its image, and a file by its content. A page is known by
+    its document alone, since unrelated documents share blank pages and covers."""
+    if row.page:
+        return {digest_of_text(row.source) + row.content, _file_hash(row.content)} - {""}
     name = row.key if is_web_address(row.source) else row.key + row.content
     return {name, _file_hash(row.content), row.original_sha256, row.sha256} - {""}
 

@@ -1,9 +1,11 @@
 """Reads a dataset through its index."""
 
 import hashlib
+import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -54,6 +56,13 @@ class Dataset:
 
     def first_rows(self, count: int) -> list[Row]:
         return list(islice((row for part in self.parts() for row in to_rows(part[:count])), count))
+
+    def first_cells(self) -> list[dict[str, Any]]:
+        """The kept columns of its first rows, which show what columns it has."""
+        part = next(self.parts(["columns"]), None)
+        return (
+            [json.loads(own or "{}") for own in part["columns"][:1000].to_pylist()] if part else []
+        )
 
     def all_rows(self) -> Iterator[Row]:
         """A row for every input, whatever its split, rejected ones included."""

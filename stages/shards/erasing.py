@@ -1,5 +1,6 @@
 """Takes blocked samples out of stored files. New indexes get new names; records change last."""
 
+import posixpath
 import re
 import shutil
 from collections.abc import Mapping, Sequence
@@ -8,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from cluster.storage import Storage, Stored, open_file, unique_name
-from stages.output import Output
+from stages.output import Output, overwrite
 from stages.shards.blocklist import FORGOTTEN, MARKED_COLUMNS, Blocklist
 from stages.shards.index import Row, completed, from_parquet, to_parquet, to_rows, to_table
 from stages.shards.memo import folder_of
@@ -32,7 +33,9 @@ def erase_from_shard(storage: Storage, path: str, receipt: Receipt, blocklist: B
         storage.remove(tar.path)
     elif blocked:
         tar = _blank(storage, tar, [row.offset for row in rows if row.tar], blocked)
-    receipt.with_rows(storage, path, list(map(blocklist.applied, rows)), tar)
+    left = to_parquet(to_table(list(map(blocklist.applied, rows))))
+    index = storage.write(f"{posixpath.dirname(path)}/{unique_name()}.parquet", left)
+    overwrite(storage, path, receipt.model_copy(update={"tar": tar, "index": index}))
     return tar
 
 
@@ -42,11 +45,13 @@ def erase_from_dataset(
     """Its digests change if it kept such a sample, so that what was made from it is made again."""
     own_tars = {tar.path: tars.get(tar.path, tar) for tar in output.tars}
     if storage.damaged(output.files):
-        storage.remove_all(file.path for file in output.files)
+        storage.remove_all(file.path for file in (*output.files, *output.tables))
         return output
     holding = {file for file in output.files if _holds_any(storage, file, blocklist)}
     if not holding:
-        return output.model_copy(update={"tars": list(own_tars.values())})
+        return output.with_fields(tars=list(own_tars.values()))
+    # The next run writes them again, from the answers that are left.
+    storage.remove_all(table.path for table in output.tables)
     parts = []
     for file in output.files:
         table = completed(from_parquet(storage.read(file.path)))
@@ -60,7 +65,8 @@ def erase_from_dataset(
             parts.append(Part.of(table, file))
     amended = summarise(parts, own_tars, filter(None, output.subsets))
     others = {name: x for name, x in output.metrics.items() if not name.startswith("rejected/")}
-    return amended.model_copy(update={"metrics": others | amended.metrics})
+    kept = {"tables": output.tables, "stored_with": output.stored_with}
+    return amended.with_fields(metrics=others | amended.metrics, **kept)
 
 
 def _holds_any(storage: Storage, index: Stored, blocklist: Blocklist) -> bool:

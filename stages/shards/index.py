@@ -7,6 +7,8 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from cluster.errors import Failure
+
 
 class Row(NamedTuple):
     key: str
@@ -100,4 +102,9 @@ def to_parquet(table: pa.Table) -> bytes:
 
 
 def from_parquet(data: bytes, columns: Sequence[str] | None = None) -> pa.Table:
-    return pq.ParquetFile(pa.BufferReader(data)).read(columns, use_threads=False)
+    try:
+        return pq.ParquetFile(pa.BufferReader(data)).read(columns, use_threads=False)
+    except (pa.ArrowInvalid, OSError) as error:
+        raise Failure(
+            f"A stored index is damaged; `verify --repair` rebuilds it: {error}"
+        ) from None

@@ -1,6 +1,5 @@
 """All the images that were processed with the same pixel settings, whichever step asked."""
 
-import posixpath
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -8,13 +7,16 @@ from typing import Self
 
 from cluster.storage import Storage, Stored, unique_name
 from stages.hashing import digest
-from stages.output import Record, commit, overwrite, read_records
+from stages.output import Record, commit, read_records
 from stages.shards.blocklist import FORGOTTEN, Blocklist
 from stages.shards.dataset import stored_images
 from stages.shards.index import Row, from_parquet, to_parquet, to_rows, to_table
 from stages.shards.spill import Spill
 from stages.shards.tar import BLOCK, TarWriter
 from stages.stage import Redo
+
+COPIES = "shards"
+"""The pool of tars that are copied from other tars."""
 
 
 class Receipt(Record):
@@ -33,12 +35,6 @@ class Receipt(Record):
     @property
     def has_images(self) -> bool:
         return self.tar.size > 2 * BLOCK
-
-    def with_rows(self, storage: Storage, path: str, rows: Sequence[Row], tar: Stored) -> None:
-        """Replaces this receipt by one with another index. The old index is left to be cleared."""
-        name = f"{posixpath.dirname(path)}/{unique_name()}.parquet"
-        index = storage.write(name, to_parquet(to_table(rows)))
-        overwrite(storage, path, self.model_copy(update={"tar": tar, "index": index}))
 
     def rows(self, storage: Storage) -> list[Row]:
         return to_rows(from_parquet(storage.read(self.index.path)))
@@ -87,10 +83,9 @@ class Pool:
     def discard(self, path: str, receipt: Receipt) -> None:
         self.storage.remove_all([path, *(file.path for file in receipt.files)])
 
-    def salvage(self, receipt: Receipt) -> None:
-        """Copies what is still whole of a damaged tar, and its lasting failures, to a new shard."""
-        rows = receipt.rows(self.storage)
-        stored = [row for row in rows if row.tar] if self.storage.exists(receipt.tar.path) else []
+    def salvage(self, tar: Stored, rows: Sequence[Row]) -> None:
+        """Copies the rows' images that are still whole, and lasting failures, to a new shard."""
+        stored = [row for row in rows if row.tar] if self.storage.exists(tar.path) else []
         images = zip(stored, stored_images(self.storage, stored), strict=True)
         failures = ((row, None) for row in rows if not row.tar and not row.passing)
         self.write_shard(unique_name(), chain((pair for pair in images if pair[1]), failures))

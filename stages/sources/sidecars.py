@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from cluster.storage import is_web_address
 from stages.sources.entry import Entry, Wanted, as_columns, as_texts
 
 SIDECAR_SUFFIXES = ("txt", "caption", "json", "cls")
@@ -28,7 +29,9 @@ def with_sidecars(entry: Entry, sidecars: Mapping[str, bytes], wanted: Wanted) -
         found = texts.get("cls", "").splitlines() or as_texts(
             fields.get("labels", fields.get("label"))
         )
-    kept = as_columns({name: fields.get(name) for name in wanted.keep_columns})
+    # img2dataset's record of where the image came from, by which a takedown will name it.
+    origin = ["url"] if is_web_address(str(fields.get("url"))) else []
+    kept = as_columns({name: fields.get(name) for name in (*wanted.keep_columns, *origin)})
     return entry._replace(texts=found or entry.texts, columns=kept)
 
 

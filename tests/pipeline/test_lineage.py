@@ -7,7 +7,8 @@ import webdataset
 import pipeline
 from pipeline.leases import hold_lease
 from pipeline.loading import load
-from tests.helpers import scene, statuses, tar_of
+from tests.documents import scan
+from tests.helpers import encoded, scene, statuses, tar_of
 from tests.stages.test_curate import FINE, TINY_MODEL
 from tests.web import reply
 
@@ -177,7 +178,7 @@ def test_a_name_that_two_sources_share_needs_its_path_even_if_the_file_is_gone(p
     project.write("two/0.jpg", scene(5)), project.write("two/0.txt", FINE)
     project.define(**{name: {"stage": "ingest", "source": name} for name in ("one", "two")})
     project.run()
-    with pytest.raises(pipeline.SettingsError, match="different images in one and two"):
+    with pytest.raises(pipeline.SettingsError, match=r"different files in .*one and .*two"):
         pipeline.forget(project.file, "0.jpg", yes=True)
     (project.folder / "one/0.jpg").unlink()
     result = pipeline.forget(project.file, "one/0.jpg", yes=True)
@@ -196,3 +197,25 @@ def test_a_takedown_that_could_not_finish_is_finished_by_the_next_run(project, m
     assert project.run().steps["data"].metrics["samples"] == 2
     assert traces(project.root, SECRET, scene(0)[700:900]) == []
     assert pipeline.verify(project.file).ok
+
+
+def test_documents_that_share_a_blank_page_are_neither_erased_nor_split_together(project):
+    for name in "abcdefgh":
+        pages = [scan([f"Contract {name * 3}"], (400, 200)), scan([], (400, 200))]
+        project.write(
+            f"docs/{name}.tiff", encoded(pages[0], "TIFF", save_all=True, append_images=pages[1:])
+        )
+    project.curate(raw={"stage": "ocr", "source": "docs"}, splits={"x": 0.5, "y": 0.5})
+    assert {row.split for row in project.dataset().rows()} == {"x", "y"}
+    result = pipeline.forget(project.file, project.rows()["a.tiff"].key, yes=True)
+    assert [sample.source for sample in result.held_by.samples] == ["a.tiff"] * 2
+    assert project.run(overrides={"raw.max_rejected": 0}).steps["raw"].metrics["samples"] == 14
+    assert traces(project.root, "Contract aaa") == []
+
+
+def test_an_imported_sample_is_found_by_the_url_that_img2dataset_recorded(project):
+    members = [(f"{n}.jpg", scene(n)) for n in range(2)] + [("0.txt", SECRET), ("1.txt", FINE)]
+    project.write("in.tar", tar_of([*members, ("0.json", '{"url": "http://127.0.0.1/0"}')]))
+    project.curate(raw={"source": "in.tar"})
+    pipeline.forget(project.file, "http://127.0.0.1/0", yes=True)
+    assert traces(project.root, SECRET, "http://127.0.0.1/0") == []

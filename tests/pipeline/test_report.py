@@ -53,7 +53,7 @@ def test_the_page_tells_what_the_run_did_and_is_logged(project, page):
     assert all(node.attributes["src"].startswith("data:") for node in tree.css("[src]"))
     assert HOSTILE in texts("figcaption")
     logged = project.mlflow().client.list_artifacts(project.result.run_id)
-    assert [artifact.path for artifact in logged] == ["report.html"]
+    assert "report.html" in [artifact.path for artifact in logged]
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")

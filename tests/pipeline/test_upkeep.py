@@ -161,3 +161,27 @@ def test_a_step_waits_while_something_is_being_removed(project):
         assert not (project.root / "images").exists()
     job.join()
     assert statuses(results[0]) == {"data": "ran"}
+
+
+def test_a_failed_run_does_not_push_out_the_last_good_results(project):
+    project.captioned([FINE])
+    project.curate(min_words=2)
+    good = project.dataset()
+    project.run(expect_ok=False, overrides={"data.min_words": 99})
+    pipeline.gc(project.file, yes=True, overrides={"data.min_words": 99})
+    assert len(list(good.rows())) == 1
+
+
+def test_repair_removes_nothing_without_its_source_and_names_other_pipelines(project):
+    project.captioned([FINE] * 2)
+    rows = project.curate()
+    project.run(overrides={"name": "another"})
+    flip(tar := project.root / rows["0.jpg"].tar, 600)
+    moved = (project.folder / "photos").rename(project.folder / "moved")
+    with pytest.raises(pipeline.SettingsError, match="does not exist"):
+        pipeline.verify(project.file, repair=True)
+    assert tar.exists()
+    moved.rename(project.folder / "photos")
+    result = pipeline.verify(project.file, repair=True, quiet=True)
+    assert (result.repair.ok, result.ok) == (True, False)
+    assert "another/raw" in result.damaged[0].steps

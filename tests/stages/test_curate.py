@@ -179,6 +179,9 @@ def test_contacts_are_masked(contact):
         "ISBN 978-3-16-148410-0",
         "me @home.",
         "id 123456789",
+        "last call 12.03.2021",
+        "mobile 2019-2020",
+        "logo@2x.png",
     ],
 )
 def test_other_numbers_are_not(text):

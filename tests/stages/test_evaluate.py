@@ -9,6 +9,7 @@ from stages.evaluate.retrieval import retrieval
 from stages.evaluate.stage import Evaluate
 from stages.evaluate.trial import Trial
 from stages.evaluate.zero_shot import zero_shot
+from stages.events import Artifact
 from tests.helpers import COLOURS, picture
 
 
@@ -16,6 +17,9 @@ class SeesColour:
     """Embeds an image as its strongest channel, and a text as the colours that it names."""
 
     config = SimpleNamespace(image_size=32)
+
+    def scale(self):
+        return 1
 
     def embed_images(self, images):
         return F.one_hot(images.float().mean((1, 2)).argmax(1), 3).float()
@@ -42,7 +46,7 @@ def test_zero_shot_counts_what_it_should(project):
     logged = []
     scores = zero_shot(trial_of(project, logged))
     assert scores == pytest.approx({"top1": 5 / 6, "top5": 1, "mean_per_class": 2.5 / 3})
-    files = dict(event for event in logged if len(event) == 2)
+    files = {event.name: event.data for event in logged if isinstance(event, Artifact)}
     confusion = json.loads(files["zero_shot/confusion.json"])
     assert confusion["green"] == {"recall": 0.5, "predicted": {"green": 1, "blue": 1}}
     assert files["zero_shot/confusion.png"].startswith(b"\x89PNG")

@@ -3,9 +3,11 @@ import math
 import random
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 import torch
 import transformers
+import yaml
 from torch.testing import assert_close
 
 import pipeline
@@ -183,3 +185,23 @@ def test_pages_to_a_model_and_its_fine_tuned_scores(project):
         assert (scores[name], scores[f"{name}_without_pretraining"]) == (1, 1)
     assert len(list(project.root.glob("sentences/*/*"))) == 2  # Once for each dataset.
     assert "model.safetensors" in pipeline.export(project.file, "model", project.folder / "out")
+
+    page = project.dataset("test").first_rows(1)[0]
+    asked = {"stage": "predict", "model": "scores", "from": "test"}
+    project.run(
+        overrides={"steps": yaml.safe_load(project.file.read_text())["steps"] | {"read": asked}}
+    )
+    (table,) = project.root.rglob("predictions-*.parquet")
+    (row,) = (row for row in pq.read_table(table).to_pylist() if row["key"] == page.key)
+    assert row["label"] == page.classes[0]
+    assert [own["label"] for own in row["regions"]] == [
+        own["label"] for own in layout_of(page.layout)["regions"]
+    ]
+
+    letter = encoded(scan(["Invoice number:"], (400, 200)), "PDF")
+    answers = pipeline.predict("scores", [letter, b"%PDF-junk"], file=project.file)
+    assert (answers[0].page, answers[0].regions[0]["text"]) == (1, "Invoice number:")
+    assert answers[0].label in ("invoice", "memo")
+    assert answers[1].error.startswith("broken_pdf")
+    with pytest.raises(pipeline.SettingsError, match="step that fine-tunes it"):
+        pipeline.predict("model", [letter], file=project.file)

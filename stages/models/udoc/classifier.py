@@ -1,19 +1,24 @@
 """A document model with a head, to be fine-tuned on the labels of regions or of pages."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from copy import deepcopy
 from functools import partial
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 
 from stages.models.layers import linear
-from stages.models.method import Encoded, Gather, Loss, Method, Samples
-from stages.models.udoc.method import Udoc, draw_masks, new_trunk
-from stages.models.udoc.regions import NO_TARGET, REGION, START, Batch, collate
+from stages.models.method import Encoded, Gather, Loss, Method, Regions, Samples
+from stages.models.packing import to_device
+from stages.models.tokenizer import Tokenizer
+from stages.models.udoc.method import Udoc, UdocConfig, draw_masks, new_trunk
+from stages.models.udoc.regions import NO_TARGET, REGION, START, Batch, collate, stretches
 
 DROPOUT, MASKED_SENTENCES, MASKED_LOOKS, BOX_JITTER, SMOOTHING = 0.1, 0.15, 0.15, 0.1, 0.1
+MOST_REGIONS_AT_ONCE = 256
 
 
 class Classifier(Method):
@@ -21,13 +26,29 @@ class Classifier(Method):
 
     loss_weights = {"labels": 1.0}  # noqa: RUF012
 
-    def __init__(self, model: Udoc, classes: int, pretrained: bool) -> None:
-        super().__init__(model.config, model.tokenizer)
+    def __init__(
+        self, config: UdocConfig, tokenizer: Tokenizer, sentence_width: int, classes: int
+    ) -> None:
+        super().__init__(config, tokenizer)
+        self.looks, self.encoder = new_trunk(config, sentence_width)
+        self.head = linear(2 * config.width, classes, gain=0.1)
+
+    @classmethod
+    def of(cls, model: Udoc, classes: int, pretrained: bool) -> Self:
+        classifier = cls(model.config, model.tokenizer, model.sentences.width, classes)
         if pretrained:
-            self.looks, self.encoder = deepcopy(model.looks), deepcopy(model.encoder)
-        else:
-            self.looks, self.encoder = new_trunk(model.config, model.sentences.width)
-        self.head = linear(2 * model.config.width, classes, gain=0.1)
+            classifier.looks, classifier.encoder = deepcopy(model.looks), deepcopy(model.encoder)
+        return classifier
+
+    def answer(self, pixels: Tensor, values: NDArray[Any]) -> Tensor:
+        """For one page: a row of log probabilities for itself, and then one for each region."""
+        parts, device = stretches(Regions(values), MOST_REGIONS_AT_ONCE), self.head.weight.device
+        ones = torch.ones(len(parts), dtype=torch.long)
+        whole = Samples(pixels.expand(len(parts), -1, -1, -1), [], ones.bool(), [], ones, parts)
+        batch = to_device(collate(MOST_REGIONS_AT_ONCE, whole), device)
+        logits = self.logits(batch)
+        own = logits[batch.kinds_T == START].mean(0, keepdim=True)
+        return torch.cat([own, logits[batch.kinds_T == REGION]]).log_softmax(1).cpu()
 
     def collator(self) -> Callable[[Samples], Batch]:
         return partial(collate, self.config.context)
@@ -59,6 +80,10 @@ class Classifier(Method):
 
     def losses(self, encoded: Encoded, gather: Gather) -> dict[str, Loss]:
         return {"labels": Loss(*encoded["labels"].sum(0))}
+
+
+def mean_answer(copies: Iterable[Classifier], pixels: Tensor, values: NDArray[Any]) -> Tensor:
+    return torch.stack([copy.answer(pixels, values) for copy in copies]).mean(0)
 
 
 def _jittered(batch: Batch) -> Tensor:

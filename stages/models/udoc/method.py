@@ -50,6 +50,7 @@ _BASE = replace(
 
 
 class Udoc(Method):
+    config_type = UdocConfig
     sizes = {  # noqa: RUF012
         "tiny": Size(_TINY, Recipe(8, 256, {"muon": 8e-3, "adamw": 1.5e-3})),
         "small": Size(_SMALL, Recipe(32, 128, {"muon": 4e-3, "adamw": 7e-4})),

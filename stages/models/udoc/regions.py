@@ -11,12 +11,26 @@ from torch import Tensor
 
 from stages.models.method import Regions, Samples
 from stages.models.packing import Packing
+from stages.models.precision import autocast, compute_dtype
+from stages.models.sentences import SentenceEncoder
 from stages.shards.pages import Layout, Part
 
 FILLER, START, REGION, END = range(4)
 BOX, COMPANY, SPELLING = 4, 12, 16
 SURFACE = COMPANY + SPELLING
 NO_TARGET = -1
+
+
+def region_values(
+    pages: Sequence[tuple[Layout, tuple[int, int]]], encoder: SentenceEncoder
+) -> list[np.ndarray]:
+    """For each layout and picture size: a float16 row for each region, its text's vector last."""
+    rows = [measured(layout, size) for layout, size in pages]
+    texts = [region["text"] for layout, _ in pages for region in layout["regions"]]
+    device = encoder.backbone.device
+    with autocast(device, compute_dtype("auto", device)):
+        vectors = np.split(encoder.embed(texts).numpy(), np.cumsum(list(map(len, rows))))
+    return [np.hstack(pair).astype("<f2") for pair in zip(rows, vectors, strict=False)]
 
 
 def measured(layout: Layout, size: tuple[int, int]) -> np.ndarray:

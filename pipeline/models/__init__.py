@@ -1,0 +1,1 @@
+"""Trained models outside the pipeline: in MLflow, served, and asked directly."""

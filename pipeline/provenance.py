@@ -1,0 +1,24 @@
+"""What a run records of itself, so that it can be made again."""
+
+import sys
+from pathlib import Path
+
+import yaml
+
+from pipeline.quiet import redact
+from pipeline.spec import Pipeline, Step
+
+PIPELINE, PACKAGES = "pipeline.yaml", "requirements.txt"
+
+
+def resolved_file(pipeline: Pipeline, steps: list[Step]) -> str:
+    """With every override and default written out, and with absolute paths."""
+    head = {"name": pipeline.name, "root": pipeline.storage.root, "tracking": pipeline.tracking}
+    written = {step.name: {"stage": step.stage_name} | step.settings for step in steps}
+    return redact(yaml.safe_dump(head | {"steps": written}, sort_keys=False, allow_unicode=True))
+
+
+def package_versions() -> str:
+    # By the folders' names: parsing each package's metadata would hold up every run.
+    found = (path.stem for folder in sys.path for path in Path(folder).glob("*.dist-info"))
+    return "".join(sorted({name.lower().replace("-", "==") + "\n" for name in found}))

@@ -1,0 +1,1 @@
+"""Variants of a pipeline, and the comparison of runs."""
