@@ -51,8 +51,15 @@ class Catalog:
 
     def uses_of(self, path: str) -> list[tuple[RunRecord, str, StepRecord]]:
         """Each run that built or reused it, with the step's name there."""
-        steps = ((run, name, step) for run in self.runs for name, step in run.steps.items())
-        return [use for use in steps if use[2].identity == identity_of(path)]
+        return self._uses[identity_of(path)]
+
+    @cached_property
+    def _uses(self) -> defaultdict[str, list[tuple[RunRecord, str, StepRecord]]]:
+        uses = defaultdict(list)
+        for run in self.runs:
+            for name, step in run.steps.items():
+                uses[step.identity].append((run, name, step))
+        return uses
 
     def with_digest(self, digest: str) -> list[str]:
         return [path for path, _ in self._by_digest.get(digest, ())]

@@ -12,6 +12,7 @@ from cluster.storage import Storage
 from pipeline.leases import Lease
 from pipeline.manifests import Recipe
 from pipeline.quiet import redact
+from pipeline.results import StepResult
 from pipeline.spec import Pipeline, Step
 from stages.hashing import digest
 from stages.output import Output, Record, overwrite, read_records
@@ -85,10 +86,14 @@ class Journal:
         for key, location in step.stage.values_of(Location):
             deciding[key] = f"{posixpath.basename(location)} ({contents})"
         facts = {"identity": recipe.identity, "data": data, "deciding": _redacted(deciding)}
-        self.note(step, status="running", **facts)
+        self._note(step, status="running", **facts)
         overwrite(self._pipeline.storage, self._path, self._record)
 
-    def note(self, step: Step, **facts: object) -> None:
+    def end(self, step: Step, result: StepResult, seconds: float) -> None:
+        facts = {name: getattr(result, name) for name in ("status", "run_id", "metrics", "digest")}
+        self._note(step, seconds=seconds, **facts)
+
+    def _note(self, step: Step, **facts: object) -> None:
         known = self._record.steps.get(step.name) or StepRecord(
             stage=step.stage_name,
             produces=step.stage.produces,

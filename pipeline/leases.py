@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import count
 
 import psutil
 
@@ -88,9 +89,12 @@ def live_leases(storage: Storage, *own: Lease) -> list[Lease]:
     return [x for x in _leases(storage) if x.token not in tokens and not x.is_abandoned()]
 
 
-def wait_for_removals(storage: Storage, tell: Callable[[], None]) -> None:
-    while any(lease.removing for lease in live_leases(storage)):
-        tell()
+def wait_for_removals(storage: Storage, tell: Callable[[str], None] = lambda text: None) -> None:
+    for waits in count():
+        if not any(lease.removing for lease in live_leases(storage)):
+            return
+        if not waits:
+            tell("waiting for a gc or forget in this root to end")
         time.sleep(POLL_SECONDS)
 
 

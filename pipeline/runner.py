@@ -1,7 +1,6 @@
 """Runs the steps that are out of date."""
 
 import os
-import posixpath
 import time
 import traceback
 from collections.abc import Mapping, Sequence
@@ -104,9 +103,7 @@ class _Runner:
     def take(self, step: Step, listed: Files) -> StepResult:
         started = time.monotonic()
         result = self._result(step, listed)
-        facts = {"status": result.status, "run_id": result.run_id, "metrics": result.metrics}
-        facts["digest"] = result.digest
-        self.journal.note(step, seconds=time.monotonic() - started, **facts)
+        self.journal.end(step, result, time.monotonic() - started)
         self.display.finish(step.name, result)
         return result
 
@@ -117,9 +114,7 @@ class _Runner:
         files = with_contents(self.pipeline, step, listed, remember=True)
         recipe = recipe_of(step, files, self.outputs)
         self.journal.begin(step, recipe, self.outputs)
-        wait_for_removals(
-            self.pipeline.storage, lambda: self.display.wait(step.name, "waits for gc")
-        )
+        wait_for_removals(self.pipeline.storage, self.display.warn)
         redo, failures = self.redo.get(step.name, Redo()), self.company.failures
         with self.company.turn(step, recipe.identity):
             self.cluster.check_stopping()
@@ -129,7 +124,8 @@ class _Runner:
                 if recipe.identity in failures:
                     return failures[recipe.identity]
                 result = self._execute(step, files, recipe, slot, redo)
-                failures |= {recipe.identity: result} if result.error else {}
+                if result.error:
+                    failures[recipe.identity] = result
                 return result
         remember(self.pipeline, step, recipe)
         result = self._done(step, slot, slot.done, "cached")
@@ -181,8 +177,8 @@ class _Runner:
         metrics = dict(output.metrics)
         if status == "cached" and "shards_built" in metrics:
             metrics |= dict.fromkeys(WORK_DONE, 0) | {"shards_reused": len(output.tars)}
-        folder = posixpath.dirname(output.files[0].path) if output.files else slot.folder
-        return StepResult(status, manifest.run_id, slot.storage.url(folder), metrics, output.digest)
+        url = slot.storage.url(output.folder or slot.folder)
+        return StepResult(status, manifest.run_id, url, metrics, output.digest)
 
     def _explain(self, step: Step, error: Exception) -> str:
         if isinstance(error, SettingsError):

@@ -187,21 +187,14 @@ def _described(
             relation=relations[path],
             is_latest=path in latest,
             digest=output.digest,
-            output=catalog.storage.url(
-                posixpath.dirname(output.files[0].path if output.files else path)
-            ),
+            output=catalog.storage.url(output.folder or posixpath.dirname(path)),
             run_id=manifest.run_id,
             runs=_distinct([manifest.parent_run_id, *(run.run_id for run, _, _ in uses)]),
             versions=versions.get(path, []),
             sources=step.sources if step else [],
         )
-        (
-            traced.models
-            if manifest.is_a_model
-            else traced.datasets
-            if output.tars or output.subsets
-            else traced.scores
-        ).append(result)
+        others = traced.datasets if output.tars or output.subsets else traced.scores
+        (traced.models if manifest.is_a_model else others).append(result)
     return traced
 
 

@@ -176,7 +176,7 @@ class Tracker:
         for _, reference in step.stage.values_of(Reference):
             if self._pipeline.steps[reference.step].stage.produces in ("dataset", "links"):
                 output = inputs[reference.step]
-                uri = self._pipeline.storage.url(output.files[0].path.rpartition("/")[0])
+                uri = self._pipeline.storage.url(output.folder or "")
                 digest = output.digest_of(reference.part)
                 self._log_input(
                     run, str(reference), digest, uri, ROLES.get(step.stage.produces, "source")

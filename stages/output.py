@@ -82,6 +82,10 @@ class Output(BaseModel):
     def stored(self) -> list[Stored]:
         return [*self.files, *self.tables, *self.tars]
 
+    @property
+    def folder(self) -> str | None:
+        return self.files[0].path.rpartition("/")[0] if self.files else None
+
     def with_fields(self, **fields: object) -> Self:
         return self.model_copy(update=fields)
 

@@ -3,10 +3,10 @@
 import math
 import os
 import posixpath
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jinja2
 
@@ -28,6 +28,9 @@ from stages.errors import SettingsError
 from stages.events import Artifact
 from stages.settings import Location
 from stages.shards.dataset import Dataset
+
+if TYPE_CHECKING:
+    from mlflow.entities import Run
 
 CURVES = ("loss", "val/", "lr", "grad", "samples_per_second")
 TEMPLATES = jinja2.Environment(
@@ -80,18 +83,15 @@ def report(
     sections = {
         name: _section(pipeline, experiment, record, name, earlier) for name in record.steps
     }
-    page = (
-        TEMPLATES.get_template("page.html")
-        .render(
-            run=record,
-            when=datetime.fromtimestamp(record.started).astimezone(),
-            sections=sections,
-            graph=drawing.graph({name: step.needs for name, step in record.steps.items()}),
-            drawing=drawing,
-            rankings=[own for own in rankings(until_then) if len(own.entries) > 1],
-        )
-        .encode(errors="replace")
+    html = TEMPLATES.get_template("page.html").render(
+        run=record,
+        when=datetime.fromtimestamp(record.started).astimezone(),
+        sections=sections,
+        graph=drawing.graph({name: step.needs for name, step in record.steps.items()}),
+        drawing=drawing,
+        rankings=[own for own in rankings(until_then) if len(own.entries) > 1],
     )
+    page = html.encode(errors="replace")
 
     shown = [card.row.key for own in sections.values() if own.samples for card in own.samples.cards]
     if record.run_id and experiment.find_run(record.run_id):
@@ -108,25 +108,27 @@ def _section(
     pipeline: Pipeline, experiment: Experiment, run: RunRecord, name: str, runs: Sequence[RunRecord]
 ) -> Section:
     step = run.steps[name]
-    done = step.status in ("ran", "cached") and slot_for(pipeline.storage, step.identity).done
-    metrics = done.output.metrics if done else step.metrics
+    done = step.digest and slot_for(pipeline.storage, step.identity).done
+    metrics = done.output.metrics if done else step.metrics  # A takedown may have changed them.
+    dataset = Dataset(pipeline.storage, done.output) if done and done.output.subsets else None
     tracked = experiment.find_run(step.run_id) if step.run_id else None
-    curves = []
-    for key in sorted(tracked.data.metrics) if tracked and step.produces != "dataset" else ():
-        if key.startswith(CURVES) or key.endswith("/loss"):
-            history = experiment.client.get_metric_history(step.run_id or "", key)
-            points = {m.step: m.value for m in history[::-1] if math.isfinite(m.value)}
-            curves += [drawing.curve(key, list(points.items()))] if len(points) > 1 else []
     return Section(
         step=step.model_copy(update={"metrics": metrics}),
         summary=summary(StepResult("ran", metrics=metrics)) if metrics else "",
         error=tracked.data.tags.get("shardmill.error", "") if tracked else "",
-        samples=samples_of(Dataset(pipeline.storage, done.output))
-        if done and done.output.subsets
-        else None,
-        curves=sorted(curves, key=lambda chart: "loss" not in chart.title),
+        samples=None if dataset is None else samples_of(dataset),
+        curves=list(_curves(experiment, tracked)) if tracked else [],
         earlier=_earlier(run, name, runs) if step.produces == "scores" else None,
     )
+
+
+def _curves(experiment: Experiment, run: "Run") -> Iterator[drawing.Chart]:
+    keys = (key for key in run.data.metrics if key.startswith(CURVES) or key.endswith("/loss"))
+    for key in sorted(keys, key=lambda key: ("loss" not in key, key)):
+        history = experiment.client.get_metric_history(run.info.run_id, key)
+        points = {point.step: point.value for point in history if math.isfinite(point.value)}
+        if len(points) > 1:
+            yield drawing.curve(key, list(points.items()))
 
 
 def _earlier(run: RunRecord, name: str, runs: Sequence[RunRecord]) -> Earlier | None:

@@ -67,7 +67,6 @@ class Rule(NamedTuple):
     left: int
     examples: list[Card]
     kept: list[Card]
-    """Those nearest to the limit, if the rule has one."""
 
 
 @dataclass(frozen=True)
@@ -106,18 +105,9 @@ def samples_of(dataset: Dataset) -> Samples:
     rules: list[Rule] = []
     for reason in sorted(counts, key=lambda reason: RULES.index(reason) if reason in RULES else -1):
         left -= counts[reason]
-        examples = having("reason", reason, PER_RULE * (reason != FORGOTTEN))
-        passed = (
-            sorted(kept, key=MARGINS[reason])
-            if reason in MARGINS
-            else kept[KEPT + PER_RULE * len(rules) :] or kept
-        )
-        is_a_rule = reason in MARGINS or reason in RULES
-        rules.append(
-            Rule(
-                reason, counts[reason], left, cards(examples), cards(passed[: PER_RULE * is_a_rule])
-            )
-        )
+        examples = [] if reason == FORGOTTEN else having("reason", reason, PER_RULE)
+        passed = _passing(reason, kept, skipped=KEPT + PER_RULE * len(rules))
+        rules.append(Rule(reason, counts[reason], left, cards(examples), cards(passed[:PER_RULE])))
     sizes = Counter(filter(None, table["copy_of"].to_pylist())).most_common(GROUPS)
     groups = [
         (size, cards(sorted(having("copy_of", best, size), key=lambda row: row.reason)[:PER_GROUP]))
@@ -126,6 +116,13 @@ def samples_of(dataset: Dataset) -> Samples:
     ]
     classes = Counter(name for row in kept for name in row.classes).most_common(CLASSES)
     return Samples(inputs, cards(kept[:KEPT]), rules, groups, _histograms(kept), len(kept), classes)
+
+
+def _passing(reason: str, kept: list[Row], skipped: int) -> list[Row]:
+    """Those nearest to a rule's limit if it has one, or else some that the page has not shown."""
+    if reason in MARGINS:
+        return sorted(kept, key=MARGINS[reason])
+    return (kept[skipped:] or kept) if reason in RULES else []
 
 
 def _histograms(kept: Sequence[Row]) -> list[Chart]:

@@ -1,7 +1,6 @@
 """Tells what a path holds, from its listing and its first few rows and images."""
 
 import io
-import json
 import posixpath
 import statistics
 import tarfile
@@ -29,6 +28,7 @@ from stages.stage import files_at
 
 Kind = Literal["captions", "labels", "images", "crawl", "documents", "labelled documents"]
 TEXTS: list[tuple[Kind, Wanted]] = [("captions", Wanted("caption")), ("labels", Wanted("label"))]
+USUAL_FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF")
 MOST_COUNTED, LOOKED_AT = 100_000, 16
 BYTES_PER_TAR_SAMPLE, BYTES_PER_CRAWLED_LINK = 30_000, 20_000
 
@@ -88,11 +88,8 @@ def _contents(files: Sequence[File]) -> tuple[Kind, int, Iterator[bytes]]:
     pdfs = having("pdf")
     if len(pdfs) > len(images) or (images and _look_like_pages(images)):
         classes = {label for file in [*pdfs, *images] for label in class_of(file.name)}
-        return (
-            "labelled documents" if len(classes) > 1 else "documents",
-            len(pdfs) + len(images),
-            iter(()),
-        )
+        kind: Kind = "labelled documents" if len(classes) > 1 else "documents"
+        return kind, len(pdfs) + len(images), iter(())
     fault = None
     for kind, wanted in TEXTS:
         try:
@@ -110,9 +107,8 @@ def _described(source: Source, text: str) -> tuple[int, Iterator[bytes]] | None:
     """How many images it has, and some of them. None if it lacks that kind of text."""
     if isinstance(source, Tars):
         members = _first_members(source.files[0])
-        fields = [json.loads(data) for name, data in members if suffix(name) == "json"]
         captioned = any(suffix(name) in ("txt", "caption") for name, _ in members)
-        captioned |= any("caption" in own or "captions" in own for own in fields)
+        captioned |= any(suffix(name) == "json" and b'"caption' in data for name, data in members)
         count = sum(file.size for file in source.files) // BYTES_PER_TAR_SAMPLE
         images = (data for name, data in members if suffix(name) in IMAGE_SUFFIXES)
         return (count, images) if captioned == (text == "caption") else None
@@ -126,9 +122,8 @@ def _described(source: Source, text: str) -> tuple[int, Iterator[bytes]] | None:
     if files := source.named_images():
         return len(files), _read(files)
     tables = (ImageTable.open(file, source.wanted) for file in source.files)
-    return sum(
-        1 for _ in islice((row for own in tables for row in own.rows()), MOST_COUNTED)
-    ), iter(())
+    rows = islice((row for table in tables for row in table.rows()), MOST_COUNTED)
+    return sum(1 for _ in rows), iter(())
 
 
 def _first_members(file: File) -> list[tuple[str, bytes]]:
@@ -139,11 +134,8 @@ def _first_members(file: File) -> list[tuple[str, bytes]]:
         tarfile.open(fileobj=raw, mode="r|") as tar,
     ):
         for info in islice(tar, 3 * LOOKED_AT):
-            members += (
-                [(info.name, content.read())]
-                if (content := info.isfile() and tar.extractfile(info))
-                else []
-            )
+            if info.isfile() and (content := tar.extractfile(info)):
+                members.append((info.name, content.read()))
     return members
 
 
@@ -155,7 +147,7 @@ def _read(files: Sequence[File]) -> Iterator[bytes]:
 def _opened(images: Iterator[bytes]) -> Iterator[Image.Image]:
     for data in images:
         with suppress(Exception):  # The stage will say what is wrong with it.
-            image = Image.open(io.BytesIO(data))
+            image = Image.open(io.BytesIO(data), formats=USUAL_FORMATS)
             image.load()
             yield image
 

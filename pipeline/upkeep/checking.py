@@ -63,7 +63,7 @@ def verify(
     pipeline = load(file, overrides)
     finish_takedowns(pipeline)
     with hold_lease(pipeline):
-        wait_for_removals(pipeline.storage, lambda: None)
+        wait_for_removals(pipeline.storage)
         contents = Contents.of(pipeline.storage)
         outputs = _latest_outputs(pipeline, contents)
         stored = contents.shard_files

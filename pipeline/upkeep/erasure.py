@@ -75,10 +75,9 @@ def _drop_crawls(contents: Contents, blocklist: Blocklist, keys: Set[str]) -> No
                 storage.remove_all(file.path for file in [output.tars[0], *output.files])
     for path, scan in contents.scans.items():
         found = (
-            json.loads(storage.read(scan.found.path)) if scan.found.path in contents.sizes else None
+            json.loads(storage.read(scan.found.path)) if scan.found.path in contents.sizes else {}
         )
-        if not found or mentions(
-            [url for url, *_ in found["links"] + found["images"]],
-            [own[-1] for own in found["images"]],
-        ):
+        images = found.get("images", [])
+        urls = [url for url, *_ in found.get("links", []) + images]
+        if not found or mentions(urls, [content for *_, content in images]):
             storage.remove(path)

@@ -13,7 +13,7 @@ def finish_takedowns(pipeline: Pipeline, *own: Lease) -> list[str]:
     storage = pipeline.storage
     if not _pending(storage):
         return []
-    wait_for_removals(storage, lambda: None)
+    wait_for_removals(storage)
     with hold_lease(pipeline, removing=True) as lease:
         if not (paths := _pending(storage)):
             return []
