@@ -12,6 +12,10 @@ if TYPE_CHECKING:
     from pipeline.models.asking import load_model as load_model
     from pipeline.models.asking import predict as predict
     from pipeline.planner import plan as plan
+    from pipeline.production.rolling_back import rollback as rollback
+    from pipeline.production.scheduling import schedule as schedule
+    from pipeline.production.scheduling import schedule_status as schedule_status
+    from pipeline.production.scheduling import tick as tick
     from pipeline.reporting.page import report as report
     from pipeline.results import RunResult as RunResult
     from pipeline.starter.writing import init as init
@@ -49,8 +53,12 @@ _MODULES = {
     "report": "pipeline.reporting.page",
     "reprocess": "pipeline.upkeep.redoing",
     "reproduce": "pipeline.sweeps.reproducing",
+    "rollback": "pipeline.production.rolling_back",
     "run": "pipeline.sweeps.sweeping",
+    "schedule": "pipeline.production.scheduling",
+    "schedule_status": "pipeline.production.scheduling",
     "sweep": "pipeline.sweeps.sweeping",
+    "tick": "pipeline.production.scheduling",
     "ui": "pipeline.viewer",
     "verify": "pipeline.upkeep.checking",
 }

@@ -3,7 +3,8 @@
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -70,7 +71,9 @@ class Courier:
         for call, future in iter(self._calls.get, None):
             while not future.done():
                 try:
-                    future.set_result(call(experiment))
+                    result = call(experiment)
+                    with suppress(InvalidStateError):  # Its sender has given up on it.
+                        future.set_result(result)
                     self.down_since = None
                 except Exception as error:
                     cause = redact(str(error).partition("\n")[0][:200])

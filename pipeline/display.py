@@ -4,23 +4,20 @@ import re
 import sys
 import textwrap
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
+from pipeline.metrics import headlines
+from pipeline.quiet import redact
 from pipeline.results import StepResult
 from stages.events import Event, Note, Progress
 
 LINE_SECONDS = 10
 CONTROLS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
-HEADLINES = ("top1", "top5", "_r1", "_r10")
 
 
 def printable(text: str) -> str:
-    """File names and server replies must not be able to drive the terminal."""
-    return CONTROLS.sub("?", text)
-
-
-def headlines(metrics: Collection[str]) -> list[str]:
-    return [name for name in metrics if name.endswith(HEADLINES)] or list(metrics)[:4]
+    """File names and server replies must not drive the terminal, or show a secret."""
+    return CONTROLS.sub("?", redact(text))
 
 
 def summary(result: StepResult) -> str:
@@ -50,17 +47,17 @@ class Display:
         self._started = self._last_line = time.monotonic()
 
     def start(self, step: str, reason: str) -> None:
-        self._line(step, "running", reason)
+        self.line(step, "running", reason)
 
     def show(self, step: str, event: Event) -> None:
         if isinstance(event, Note):
-            self._line(step, "", event.text)
+            self.line(step, "", event.text)
         elif isinstance(event, Progress):
             self._progress(step, event)
 
     def finish(self, step: str, result: StepResult) -> None:
         took = f" ({time.monotonic() - self._started:.1f} s)" if result.status == "ran" else ""
-        self._line(step, result.status, summary(result) + took)
+        self.line(step, result.status, summary(result) + took)
 
     def warn(self, text: str) -> None:
         if not self.quiet:
@@ -71,13 +68,13 @@ class Display:
 
     def _progress(self, step: str, progress: Progress) -> None:
         if time.monotonic() - self._last_line >= LINE_SECONDS:
-            self._line(
+            self.line(
                 step,
                 f"{progress.done / progress.total:.0%}" if progress.total else "",
                 progress.summary,
             )
 
-    def _line(self, step: str, status: str, text: str) -> None:
+    def line(self, step: str, status: str, text: str) -> None:
         self._last_line = time.monotonic()
         if not self.quiet:
             lines = textwrap.indent(printable(text), " " * (self.width + 11)).lstrip()

@@ -142,7 +142,9 @@ class Experiment:
         note_preview(self.pipeline, run_id, artifact)
         folder, base = posixpath.split(artifact.name)
         with tempfile.TemporaryDirectory() as scratch:
-            Path(scratch, base).write_bytes(artifact.data)
+            is_text = base.endswith((".json", ".txt", ".yaml", ".html"))
+            data = redact(artifact.data.decode()).encode() if is_text else artifact.data
+            Path(scratch, base).write_bytes(data)
             self.client.log_artifact(run_id, os.path.join(scratch, base), folder or None)
 
     def remove_artifact(self, run_id: str, name: str) -> None:

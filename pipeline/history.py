@@ -153,4 +153,4 @@ def latest_steps(pipeline: Pipeline) -> dict[str, StepRecord]:
 
 
 def _folder(pipeline: Pipeline) -> str:
-    return f"{FOLDER}/{digest(pipeline.name)[:16]}"
+    return f"{FOLDER}/{pipeline.name_digest}"

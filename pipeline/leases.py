@@ -3,10 +3,11 @@
 Each side writes its own lease before it looks for the other's, so at least one sees the other.
 """
 
+import random
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import count
 
@@ -31,6 +32,8 @@ class Lease(Record):
     renewed: float
     removing: bool = False
     """Its holder is removing data, and no step may start meanwhile."""
+    claim: str = ""
+    """Names work that only one command at a time may do."""
     ended: bool = False
     """Left behind for a later command, since MLflow lacks the end of its run."""
 
@@ -54,7 +57,7 @@ class Lease(Record):
 
 
 @contextmanager
-def hold_lease(pipeline: Pipeline, removing: bool = False) -> Iterator[Lease]:
+def hold_lease(pipeline: Pipeline, removing: bool = False, claim: str = "") -> Iterator[Lease]:
     process = psutil.Process()
     lease = Lease(
         token=unique_name(),
@@ -64,6 +67,7 @@ def hold_lease(pipeline: Pipeline, removing: bool = False) -> Iterator[Lease]:
         process_started=process.create_time(),
         renewed=time.time(),
         removing=removing,
+        claim=claim,
     )
     released = threading.Event()
 
@@ -83,8 +87,32 @@ def hold_lease(pipeline: Pipeline, removing: bool = False) -> Iterator[Lease]:
         pipeline.storage.remove(lease.path)
 
 
+@contextmanager
+def claiming(pipeline: Pipeline, work: str, wait: bool) -> Iterator[bool]:
+    """Whether the work is ours. Of two that claim it at once, both step back for a random time."""
+    claim = f"{work} {pipeline.name_digest}"
+
+    def is_taken(*own: Lease) -> bool:
+        return any(lease.claim == claim for lease in _live(pipeline.storage, own))
+
+    while True:
+        if not is_taken():
+            with hold_lease(pipeline, claim=claim) as lease:
+                if not is_taken(lease):
+                    yield True
+                    return
+        elif not wait:
+            yield False
+            return
+        time.sleep(random.uniform(0, 2 * POLL_SECONDS))
+
+
 def live_leases(storage: Storage, *own: Lease) -> list[Lease]:
-    """Those of other commands."""
+    """Those of other commands that use the root's data."""
+    return [lease for lease in _live(storage, own) if not lease.claim]
+
+
+def _live(storage: Storage, own: Sequence[Lease]) -> list[Lease]:
     tokens = {lease.token for lease in own}
     return [x for x in _leases(storage) if x.token not in tokens and not x.is_abandoned()]
 

@@ -14,6 +14,8 @@ from pydantic import AfterValidator, Field
 from cluster.listing import is_hidden
 from cluster.storage import Storage, filesystem
 from pipeline.document import Document, Keys
+from pipeline.production.checks import check_production
+from pipeline.production.settings import Promotion, ScheduleOrCron
 from pipeline.registry import PREFIX, pin
 from pipeline.spec import STATE_FOLDER, Pipeline, Step
 from pipeline.validation import keys_of, validate
@@ -39,6 +41,10 @@ class PipelineFile(Settings):
     """Each step's `stage` and settings, by name."""
     sweep: Any = None
     """Variants to run: each `STEP.KEY` with a list of values, or a list of such grids."""
+    promote: Promotion | None = None
+    """When a model becomes the champion. Its keys are [below](#promote)."""
+    schedule: ScheduleOrCron | None = None
+    """A cron expression, or the keys [below](#schedule)."""
 
 
 def load(file: str | os.PathLike[str], overrides: Overrides | None = None) -> Pipeline:
@@ -71,15 +77,20 @@ def from_document(document: Document, folder: Path) -> Pipeline:
         head.name or Path(document.name).stem, folder, Storage(root), tracking, {}, document
     )
     steps = {name: _step(name, fields, bare) for name, fields in head.steps.items()}
-    pipeline = replace(bare, steps=_in_order(steps, document))
+    ordered = _in_order(steps, document)
+    pipeline = replace(bare, steps=ordered, promotion=head.promote, schedule=head.schedule)
     _check_inputs(pipeline)
+    check_production(pipeline)
     return pipeline
 
 
 def override(document: Document, path: str, value: object, folder: Path, place: str) -> None:
     keys: Keys = tuple(path.removeprefix("steps.").split(".", 2))
     steps = document.data.get("steps")
-    if len(keys) > 1 and isinstance(steps, dict):
+    if keys[0] == "schedule" and len(keys) > 1 and isinstance(document.data.get("schedule"), str):
+        document.data["schedule"] = {"cron": document.data["schedule"]}
+    is_of_the_file = keys[0] in ("promote", "schedule") and keys[0] not in (steps or ())
+    if len(keys) > 1 and isinstance(steps, dict) and not is_of_the_file:
         if not isinstance(fields := steps.get(keys[0]), dict):
             raise SettingsError(f"{place}: there is no step {keys[0]}. {suggest(keys[0], steps)}")
         alternatives = _stage_class(keys[0], fields, document, folder).alternatives

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import yaml
 
-from pipeline.quiet import redact
 from pipeline.spec import Pipeline, Step
 
 PIPELINE, PACKAGES = "pipeline.yaml", "requirements.txt"
@@ -15,7 +14,7 @@ def resolved_file(pipeline: Pipeline, steps: list[Step]) -> str:
     """With every override and default written out, and with absolute paths."""
     head = {"name": pipeline.name, "root": pipeline.storage.root, "tracking": pipeline.tracking}
     written = {step.name: {"stage": step.stage_name} | step.settings for step in steps}
-    return redact(yaml.safe_dump(head | {"steps": written}, sort_keys=False, allow_unicode=True))
+    return yaml.safe_dump(head | {"steps": written}, sort_keys=False, allow_unicode=True)
 
 
 def package_versions() -> str:

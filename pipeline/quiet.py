@@ -12,6 +12,12 @@ MLFLOW_ENVIRONMENT = {
 }
 
 
+SIGNED = re.compile(
+    r"([?&;](?:[\w.-]*(?:signature|credential|token|secret|password|api_?key)|sig|key)=)[^&<\s\"'\\]+",
+    re.I,
+)
+
+
 def redact(text: str) -> str:
-    """Without the passwords of the URLs in it."""
-    return re.sub(r"(://[^/\s:@]*):[^/\s]*@", r"\1:***@", text)
+    """Without the passwords, signatures and tokens of the URLs in it."""
+    return SIGNED.sub(r"\1***", re.sub(r"(://[^/\s:@]*):[^/\s]*@", r"\1:***@", text))

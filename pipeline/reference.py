@@ -7,6 +7,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 from pipeline.loading import PipelineFile
+from pipeline.production.settings import Promotion, Schedule
 from stages import STAGES
 from stages.settings import Settings
 
@@ -22,6 +23,7 @@ A setting marked † does not affect the result, so changing it reruns nothing.
 
 def settings_page() -> str:
     sections = [INTRODUCTION, _section("The file", "", PipelineFile)]
+    sections += [_section("`promote`", "", Promotion), _section("`schedule`", "", Schedule)]
     for name, implementation in STAGES.items():
         stage = resolve_name(implementation)
         sections.append(_section(f"`{name}`", f"{stage.__doc__}\n\n", stage))
@@ -38,6 +40,9 @@ def json_schema() -> str:
         steps.append(step | {"required": ["stage", *step.get("required", [])]})
     steps.append({"properties": {"stage": {"pattern": ":"}}, "required": ["stage"]})
     schema["properties"]["steps"] = {"type": "object", "additionalProperties": {"anyOf": steps}}
+    schema["properties"]["schedule"]["anyOf"].append({"type": "string"})
+    promotion = schema["$defs"]["Promotion"]["properties"]
+    promotion["baseline"] = _as_written(promotion["baseline"])
     return json.dumps(schema, indent=1) + "\n"
 
 

@@ -17,6 +17,24 @@ class StepResult:
 
 
 @dataclass(frozen=True)
+class Decision:
+    """About a version of the pipeline's registered model."""
+
+    status: str
+    """`promoted`, `refused`, `kept`, `rolled back`, `skipped` or `failed`."""
+    reason: str
+    version: str | None = None
+    champion: str | None = None
+    """The version that had the alias afterwards."""
+    is_new: bool = True
+    """False if an earlier run decided the same case."""
+
+    def __str__(self) -> str:
+        subject = f"version {self.version}" if self.version else "promotion"
+        return f"{subject} {self.status}: {self.reason}"
+
+
+@dataclass(frozen=True)
 class Variant:
     settings: dict[str, object]
     run_id: str | None
@@ -35,9 +53,12 @@ class RunResult:
     steps: dict[str, StepResult]
     """Of a sweep: those that its variants share."""
     variants: list[Variant] = field(default_factory=list)
+    promotion: Decision | None = None
 
     @property
     def ok(self) -> bool:
+        if self.promotion and self.promotion.status == "failed":
+            return False
         return _all_done(self.steps) and all(variant.ok for variant in self.variants)
 
 

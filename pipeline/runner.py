@@ -19,8 +19,10 @@ from pipeline.inventory import Files, list_sources, with_contents
 from pipeline.leases import close_abandoned_runs, hold_lease, wait_for_removals
 from pipeline.manifests import Manifest, Recipe, Slot, recipe_of, remember, slot_for
 from pipeline.planner import why_it_runs
+from pipeline.production.promoting import Promoter
+from pipeline.production.settings import Promotion
 from pipeline.quiet import redact
-from pipeline.results import RunResult, StepResult
+from pipeline.results import Decision, RunResult, StepResult
 from pipeline.spec import Pipeline, Step
 from pipeline.tracking import Tracker
 from pipeline.upkeep.pending import finish_takedowns
@@ -70,14 +72,17 @@ def run_on(
         journal = Journal(pipeline, lease)
         runner = _Runner(pipeline, cluster, company, tracker, journal, display, redo or {})
         results = {step.name: runner.take(step, sources.pop(step.name)) for step in steps}
-        if run_id := journal.repeated_run():
+        decision = None
+        if (rule := pipeline.promotion) and rule.step in results and not (pipeline.varied or redo):
+            decision = runner.promote(rule)
+        if not tracker.is_open and (run_id := journal.repeated_run()):
             journal.discard()
         else:
             if pipeline.varied:  # Even if all was reused, it needs its row in MLflow's table.
                 tracker.open()
             run_id = tracker.finish(results, runner.outputs) or runner.latest_run_id
             journal.close(run_id)
-    return RunResult(run_id, redact(pipeline.tracking_uri), results)
+    return RunResult(run_id, redact(pipeline.tracking_uri), results, promotion=decision)
 
 
 @dataclass
@@ -106,6 +111,14 @@ class _Runner:
         self.journal.end(step, result, time.monotonic() - started)
         self.display.finish(step.name, result)
         return result
+
+    def promote(self, rule: Promotion) -> Decision:
+        def run_step(step: Step) -> StepResult:
+            return self.take(step, list_sources(self.pipeline, step))
+
+        decision = Promoter(self.pipeline, rule, self.manifests, self.tracker, run_step).decide()
+        self.display.line("promote", "" if decision.is_new else "cached", str(decision))
+        return decision
 
     def _result(self, step: Step, listed: Files) -> StepResult:
         if unmet := [name for name in step.needs if name not in self.manifests]:
@@ -160,12 +173,14 @@ class _Runner:
             )
             result = self._done(step, slot, slot.commit(manifest), "ran")
         except Exception as error:
-            tracked.log(
-                Artifact("error.txt", redact(traceback.format_exc()).encode(errors="replace"))
-            )
+            tracked.log(Artifact("error.txt", traceback.format_exc().encode(errors="replace")))
             result = StepResult("failed", tracked.id, error=redact(self._explain(step, error)))
         tracked.finish(result)
-        if result.status == "ran" and step.stage.gives_a_model():
+        if (
+            result.status == "ran"
+            and self.manifests[step.name].is_a_model
+            and step.name in self.pipeline.steps
+        ):
             self.tracker.publish(step, result, self.outputs)
         return result
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from cluster.storage import Storage, is_local
 from pipeline.document import Document
+from pipeline.production.settings import Promotion, Schedule
 from pipeline.quiet import redact
 from stages.errors import SettingsError, suggest
 from stages.hashing import digest
@@ -42,6 +43,8 @@ class Pipeline:
     steps: dict[str, Step]
     """Each after those that it needs."""
     document: Document
+    promotion: Promotion | None = None
+    schedule: Schedule | None = None
     varied: dict[str, object] = field(default_factory=dict)
     """Of a sweep's variant: the settings that the sweep varies, by `STEP.KEY`."""
 
@@ -65,6 +68,30 @@ class Pipeline:
     def tracking_digest(self) -> str:
         """Tells one tracking store from another, and holds no secret."""
         return digest(self.tracking)
+
+    @property
+    def name_digest(self) -> str:
+        """For its own folders in a root that other pipelines may share."""
+        return digest(self.name)[:16]
+
+    @property
+    def promoted_step(self) -> Step:
+        """The step whose model `promote` judges: the one that is scored, or a fine-tuned copy."""
+        judge = self.step(self.promotion.step if self.promotion else "")
+        steps = [judge, *(self.steps[name] for name in judge.needs)]
+        for step in steps if judge.stage.produces == "scores" else ():
+            if step.stage.gives_a_model():
+                return step
+        raise SettingsError(f"{judge.name} does not score a model that this pipeline trains.")
+
+    @property
+    def trained_step(self) -> Step:
+        """The last one that trains on the way to `promote`, or in the file."""
+        steps = self.until(self.promotion.step if self.promotion else None)
+        for step in reversed(steps):
+            if step.stage.produces == "model":
+                return step
+        raise SettingsError("no step trains a model.")
 
     def step(self, name: str) -> Step:
         if name not in self.steps:

@@ -4,8 +4,9 @@ import time
 from collections.abc import Callable, Mapping
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Self, TypeVar
 
+from cluster.errors import Failure
 from pipeline.courier import Courier
 from pipeline.leases import Lease
 from pipeline.manifests import Recipe
@@ -20,6 +21,7 @@ from stages.settings import Location, Reference
 if TYPE_CHECKING:
     from pipeline.experiment import Experiment
 
+Result = TypeVar("Result")
 PATIENCE_SECONDS = 60
 FLUSH_SECONDS = 5
 ROLES = {"model": "training", "scores": "evaluation"}
@@ -88,7 +90,7 @@ class Tracker:
     ) -> None:
         self._pipeline, self._steps, self._lease, self._warn = pipeline, steps, lease, warn
         self._courier = Courier(pipeline, warn)
-        self._started = False
+        self.is_open = False
         self._parent = TrackedRun(self._courier, pipeline.title[:200], self._tags)
         self._parent.send(self._describe)
         self._runs = [self._parent]
@@ -97,7 +99,7 @@ class Tracker:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *error: object) -> None:
-        if not self._started:
+        if not self.is_open:
             return
         interrupted = kind is not None and not issubclass(kind, Exception)
         for run in reversed(self._runs):
@@ -111,11 +113,11 @@ class Tracker:
 
     @property
     def run_id(self) -> str | None:
-        return self._parent.id if self._started else None
+        return self._parent.id if self.is_open else None
 
     def open(self) -> None:
-        if not self._started:
-            self._started = True
+        if not self.is_open:
+            self.is_open = True
             self._courier.start()
             if self._pipeline.tracking:  # The embedded database opens while Ray starts.
                 self._courier.opened.result()
@@ -127,6 +129,14 @@ class Tracker:
             if digest := recipe.sources.get(setting):
                 self._log_input(run, f"{step.name}.{setting}", digest, location, "source")
         return run
+
+    def call(self, function: "Callable[[Experiment], Result]") -> Result:
+        """In its turn among the records. It fails if MLflow refuses, or stays down."""
+        future = self._courier.send(lambda experiment: [function(experiment)])
+        if answer := self._courier.wait(future, PATIENCE_SECONDS):
+            return answer[0]
+        cause = "it is down" if future.cancel() else future.exception()
+        raise Failure(f"MLflow did not do its part: {cause}")
 
     def reuse(self, step: Step, inputs: Mapping[str, Output], result: StepResult) -> None:
         self._child(step, inputs).finish(result)

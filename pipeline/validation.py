@@ -7,6 +7,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from pipeline.document import Document, Keys
+from pipeline.production.settings import Promotion, Schedule
 from stages.errors import suggest
 from stages.settings import Settings
 
@@ -29,6 +30,12 @@ def validate(
         raise document.error(path, _explain(faults[0], path, kind)) from None
 
 
+def _holder_of(path: tuple[str | int, ...], kind: type[Settings]) -> type[Settings]:
+    """The settings in which a key stands, if those are nested in the file's own."""
+    nested: dict[str, type[Settings]] = {"promote": Promotion, "schedule": Schedule}
+    return nested.get(str(path[0]), kind) if len(path) > 1 else kind
+
+
 def _explain(fault: ErrorDetails, path: tuple[str | int, ...], kind: type[Settings]) -> str:
     names = [key for key in path if isinstance(key, str) and key != "[key]"]
     names = names[1:] if len(names) > 1 and names[0] == "steps" else names
@@ -36,7 +43,9 @@ def _explain(fault: ErrorDetails, path: tuple[str | int, ...], kind: type[Settin
     owner = f"{names[0]}: " if len(names) > 1 else ""
     match fault["type"]:
         case "extra_forbidden":
-            return f"{owner}there is no setting {key}. {suggest(key, keys_of(kind))}"
+            return (
+                f"{owner}there is no setting {key}. {suggest(key, keys_of(_holder_of(path, kind)))}"
+            )
         case "missing":
             return f"{owner}{key} is missing; add it."
         case "value_error":

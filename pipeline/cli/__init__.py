@@ -11,7 +11,7 @@ from cyclopts import CycloptsError
 
 from cluster.allocator import collect_garbage_less_often
 from cluster.errors import Failure
-from pipeline.cli import commands, experiments, predicting, upkeep  # noqa: F401
+from pipeline.cli import commands, experiments, predicting, production, upkeep  # noqa: F401
 from pipeline.cli.app import app
 from stages.errors import SettingsError
 

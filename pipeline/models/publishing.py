@@ -6,7 +6,7 @@ from importlib.metadata import distribution
 from pathlib import Path
 
 from mlflow import pyfunc
-from mlflow.entities import LoggedModelOutput
+from mlflow.entities import LoggedModel, LoggedModelOutput
 from mlflow.models import Model
 
 from pipeline.experiment import Experiment
@@ -16,11 +16,13 @@ from stages.output import Output
 NAME, CARD = "model", "README.md"
 
 
-def publish_model(experiment: Experiment, run_id: str, output: Output, card: str) -> None:
+def publish_model(
+    experiment: Experiment, run_id: str, output: Output, card: str
+) -> LoggedModel | None:
     """Under the run that built it. If it is there already, only its card is renewed."""
     client = experiment.client
     if not (run := experiment.find_run(run_id)) or run.info.lifecycle_stage == "deleted":
-        return
+        return None
     logged = next(iter(experiment.models_of(run)), None)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, "whole")
@@ -40,6 +42,7 @@ def publish_model(experiment: Experiment, run_id: str, output: Output, card: str
     if logged.status != "READY":
         client.log_outputs(run_id, [LoggedModelOutput(logged.model_id, 0)])
         client.finalize_logged_model(logged.model_id, "READY")
+    return logged
 
 
 def _save(experiment: Experiment, output: Output, model: Model, files: Path, folder: Path) -> None:

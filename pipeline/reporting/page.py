@@ -18,6 +18,7 @@ from pipeline.leases import close_abandoned_runs
 from pipeline.loading import Overrides, load
 from pipeline.manifests import slot_for
 from pipeline.previews import REPORTS
+from pipeline.quiet import redact
 from pipeline.reporting import drawing
 from pipeline.reporting.samples import Samples, samples_of
 from pipeline.results import StepResult
@@ -91,7 +92,7 @@ def report(
         drawing=drawing,
         rankings=[own for own in rankings(until_then) if len(own.entries) > 1],
     )
-    page = html.encode(errors="replace")
+    page = redact(html).encode(errors="replace")
 
     shown = [card.row.key for own in sections.values() if own.samples for card in own.samples.cards]
     if record.run_id and experiment.find_run(record.run_id):

@@ -1,21 +1,21 @@
 """`compare`: runs side by side, by the settings in which they differ."""
 
 import json
+import math
 import os
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from pipeline.display import headlines
 from pipeline.history import RunRecord, runs_of
 from pipeline.loading import Overrides
+from pipeline.metrics import gain, headlines
 from pipeline.spec import Pipeline, shown
 from pipeline.sweeps.variants import variants_of
 from stages.errors import SettingsError, suggest
 
 OF_TRAINING = ("val/loss/caption", "val/loss", "seconds_per_step")
-LOWER_IS_BETTER = ("loss", "error", "seconds", "overlap", "rejected")
 
 
 @dataclass(frozen=True)
@@ -132,14 +132,12 @@ def _ranking(step: str, data: str, runs: Sequence[RunRecord], asked: Sequence[st
         )
         for own, numbers in seeds.items()
     ]
-    sign = 1 if any(word in chosen[0].partition("/")[2] for word in LOWER_IS_BETTER) else -1
-    ranked = sorted(
-        (e for e in entries if chosen[0] in e.figures),
-        key=lambda e: sign * e.figures[chosen[0]].mean,
-    )
-    return Ranking(
-        step, data, chosen[0], ranked + [entry for entry in entries if entry not in ranked]
-    )
+
+    def merit(entry: Entry) -> float:
+        figure = entry.figures.get(chosen[0])
+        return gain(chosen[0].partition("/")[2], figure.mean) if figure else -math.inf
+
+    return Ranking(step, data, chosen[0], sorted(entries, key=merit, reverse=True))
 
 
 def _matching(wanted: str, names: Iterable[str]) -> list[str]:

@@ -1,6 +1,7 @@
 """Gives each page the class of its folder."""
 
 from collections import Counter
+from collections.abc import Sequence
 
 from cluster.errors import Failure
 from stages.evaluate.counting import log_confusion, recalls_of
@@ -21,7 +22,7 @@ def document_classification(trial: Trial) -> dict[str, float]:
         raise Failure(f"{TASK} needs pages from class folders, two or more of them in `train`.")
     numbers = {name: number for number, name in enumerate(names)}
 
-    def score(answers: list[Answer], pretrained: bool) -> dict[str, float]:
+    def score(answers: list[Answer], names: Sequence[str], pretrained: bool) -> dict[str, float]:
         guesses = (names[int(page[0].argmax())] for page in answers)
         judged = [pair for pair in zip(trial.rows, guesses, strict=True) if pair[0].classes]
         pairs = Counter((row.classes[0], guess) for row, guess in judged)

@@ -1,7 +1,7 @@
 """Gives each annotated region its label, such as FUNSD's question, answer or header."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from cluster.errors import Failure
 from stages.evaluate.counting import log_confusion, precision_recall_f1
@@ -26,7 +26,7 @@ def entity_labelling(trial: Trial) -> dict[str, float]:
     numbers = {name: number for number, name in enumerate(names)}
     targets = [([numbers.get(label, NO_TARGET) for label in page], NO_TARGET) for page in taught]
 
-    def score(answers: list[Answer], pretrained: bool) -> dict[str, float]:
+    def score(answers: list[Answer], names: Sequence[str], pretrained: bool) -> dict[str, float]:
         guessed = [[names[best] for best in page[1:].argmax(1).tolist()] for page in answers]
         pages = zip(truth, guessed, strict=True)
         pairs = Counter(pair for page in pages for pair in zip(*page, strict=True) if pair[0])

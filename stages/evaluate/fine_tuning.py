@@ -14,6 +14,7 @@ from stages.models.method import Recipe
 from stages.models.precision import compute_dtype
 from stages.models.udoc.classifier import Classifier, mean_answer
 from stages.models.udoc.method import Udoc
+from stages.models.udoc.reader import Reader
 from stages.pretrain.choices import cache_bytes
 from stages.pretrain.feeding import feed
 from stages.pretrain.loader import Choice
@@ -40,11 +41,11 @@ def scored_after_fine_tuning(
     targets: Targets,
     level: str,
     classes: Sequence[str],
-    score: Callable[[list[Answer], bool], dict[str, float]],
+    score: Callable[[list[Answer], Sequence[str], bool], dict[str, float]],
 ) -> dict[str, float]:
-    """`score` is told whether the answers are the pretrained model's."""
+    """`score` is told the answers' classes, and whether they are the pretrained model's."""
     model, team = trial.model, Team(trial.device)
-    if not isinstance(model, Udoc):
+    if not isinstance(model, Udoc | Reader):
         raise Failure(f"{task} needs a document model; pretrain one with method: udoc.")
 
     def loader_of(dataset: Dataset, targets: Targets = ()) -> PageLoader:
@@ -58,7 +59,14 @@ def scored_after_fine_tuning(
             cache_bytes=cache_bytes(team),
         )
 
-    training, held_out = loader_of(trial.training, targets), loader_of(trial.dataset)
+    held_out = loader_of(trial.dataset)
+    if isinstance(model, Reader):  # Such as a champion, which is scored as it is.
+        if level not in model.config.classes:
+            raise Failure(f"This model was not fine-tuned for {task}.")
+        return score(
+            list(_answers(model.copies_for(level), held_out)), model.config.classes[level], True
+        )
+    training = loader_of(trial.training, targets)
 
     def tuned_copy(number: int, pretrained: bool, curve: str) -> Classifier:
         torch.manual_seed(trial.settings.seed + number)
@@ -75,7 +83,7 @@ def scored_after_fine_tuning(
         copies = [tuned_copy(n, pretrained, curve) for n in range(trial.settings.ensemble)]
         trial.tuned.setdefault(level, (classes, copies))
         answers = list(_answers(copies, held_out))
-        metrics |= {name + suffix: x for name, x in score(answers, pretrained).items()}
+        metrics |= {name + suffix: x for name, x in score(answers, classes, pretrained).items()}
     return metrics
 
 

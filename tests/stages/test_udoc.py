@@ -198,6 +198,13 @@ def test_pages_to_a_model_and_its_fine_tuned_scores(project):
         own["label"] for own in layout_of(page.layout)["regions"]
     ]
 
+    steps = yaml.safe_load(project.file.read_text())["steps"] | {
+        "again": tuning | {"model": "scores"}
+    }
+    assert (
+        project.run(overrides={"steps": steps}).steps["again"].metrics["entity_labelling/f1"] == 1
+    )
+
     letter = encoded(scan(["Invoice number:"], (400, 200)), "PDF")
     answers = pipeline.predict("scores", [letter, b"%PDF-junk"], file=project.file)
     assert (answers[0].page, answers[0].regions[0]["text"]) == (1, "Invoice number:")

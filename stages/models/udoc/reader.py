@@ -54,12 +54,14 @@ class Reader(Model):
         reader.copies.update({level: nn.ModuleList(own) for level, (_, own) in tuned.items()})
         return reader
 
+    def copies_for(self, level: str) -> list[Classifier]:
+        return [own for own in self.copies[level].children() if isinstance(own, Classifier)]
+
     def read_page(self, pixels: Tensor, values: NDArray[Any]) -> dict[str, list[tuple[str, float]]]:
         """The best class and its probability: one pair for the page, and one for each region."""
         found = {}
         for level, names in self.config.classes.items():
-            copies: Any = self.copies[level]
-            answers = mean_answer(copies, pixels, values)
+            answers = mean_answer(self.copies_for(level), pixels, values)
             chances, best = (answers[:1] if level == PAGE else answers[1:]).softmax(1).max(1)
             found[level] = [
                 (names[n], p) for n, p in zip(best.tolist(), chances.tolist(), strict=True)

@@ -1,0 +1,1 @@
+"""Running unattended: promoting what is better, and retraining on a schedule."""
