@@ -50,9 +50,11 @@ class Pipeline:
 
     @property
     def title(self) -> str:
-        """Its run's name."""
-        pairs = (f"{key.partition('.')[2]}={shown(value)}" for key, value in self.varied.items())
-        return " ".join(pairs) or self.name
+        """Its run's name, short enough for MLflow's table."""
+        names = [key.rpartition(".")[2] for key in self.varied]
+        keys = names if len(set(names)) == len(names) else self.varied
+        pairs = zip(keys, map(shown, self.varied.values()), strict=True)
+        return " ".join(map("=".join, pairs)) or self.name
 
     @property
     def local_state(self) -> Path:
@@ -116,6 +118,8 @@ def shown(value: object) -> str:
     """A setting's value, briefly."""
     if value in (None, {}, []):
         return "default"
+    if isinstance(value, bool):
+        return str(value).lower()
     if isinstance(value, float):
         return f"{value:g}"
     if isinstance(value, dict):

@@ -22,7 +22,7 @@ from pipeline.quiet import redact
 from pipeline.reporting import drawing
 from pipeline.reporting.samples import Samples, samples_of
 from pipeline.results import StepResult
-from pipeline.spec import Pipeline
+from pipeline.spec import Pipeline, shown
 from pipeline.sweeps.comparing import kept_runs, rankings
 from pipeline.upkeep.pending import finish_takedowns
 from stages.errors import SettingsError
@@ -41,7 +41,7 @@ TEMPLATES = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-TEMPLATES.filters |= {"number": drawing.number, "duration": drawing.duration}
+TEMPLATES.filters |= {"number": drawing.number, "duration": drawing.duration, "shown": shown}
 
 
 class Earlier(NamedTuple):
@@ -94,9 +94,9 @@ def report(
     )
     page = redact(html).encode(errors="replace")
 
-    shown = [card.row.key for own in sections.values() if own.samples for card in own.samples.cards]
+    keys = [card.row.key for own in sections.values() if own.samples for card in own.samples.cards]
     if record.run_id and experiment.find_run(record.run_id):
-        experiment.log_artifact(record.run_id, Artifact("report.html", page, shown))
+        experiment.log_artifact(record.run_id, Artifact("report.html", page, keys))
     usual = pipeline.local_state / REPORTS / f"{record.run_id}.html"
     url = Location.parse(os.fspath(output or usual), os.getcwd())
     if os.path.isdir(url):
@@ -139,7 +139,7 @@ def _earlier(run: RunRecord, name: str, runs: Sequence[RunRecord]) -> Earlier | 
         if step and step.metrics and step.identity != run.steps[name].identity:
             then, now = _settings_of(other), _settings_of(run)
             changes = [
-                f"{key}: {then.get(key, 'default')} → {now.get(key, 'default')}"
+                f"{key}: {shown(then.get(key))} → {shown(now.get(key))}"
                 for key in sorted(then.keys() | now.keys())
                 if then.get(key) != now.get(key)
             ]

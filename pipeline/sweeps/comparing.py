@@ -15,7 +15,7 @@ from pipeline.spec import Pipeline, shown
 from pipeline.sweeps.variants import variants_of
 from stages.errors import SettingsError, suggest
 
-OF_TRAINING = ("val/loss/caption", "val/loss", "seconds_per_step")
+OF_TRAINING = ("val/loss/caption", "val/loss/contrastive", "seconds_per_step")
 
 
 @dataclass(frozen=True)

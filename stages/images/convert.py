@@ -29,6 +29,8 @@ def convert(
 ) -> Converted:
     """Blurs the `boxes`. With `keep_tags`, a file that needs no other change keeps them too."""
     hidden = parse_boxes(boxes) if boxes else []
+    if not hidden and (unchanged := _size_if_unchanged(data, settings)):
+        return Converted(data, unchanged, unchanged)
     filters = Filters(settings.shrink_filter, settings.enlarge_filter)
     pixels, original, faithful_format = decode(data, partial(_target_size, settings), filters)
     if hidden:
@@ -36,15 +38,29 @@ def convert(
     if settings.resize_mode == "border" and _scale(settings, original) is not None:
         pixels = _pad(pixels, settings.image_size)
     size = Size(pixels.shape[1], pixels.shape[0])
-    if faithful_format == settings.encode_format and size == original and not hidden:
-        bare = (
-            faithful_format == "jpg"
-            and not settings.encode_quality
-            and jpeg.holds_only_the_picture(data)
-        )
-        if bare or keep_tags:
-            return Converted(data, size, original)
+    if keep_tags and faithful_format == settings.encode_format and size == original and not hidden:
+        return Converted(data, size, original)
     return Converted(_encode(pixels, settings), size, original)
+
+
+def _size_if_unchanged(data: bytes, settings: PixelSettings) -> Size | None:
+    """Of a whole, tag-free JPEG that can be stored as it is."""
+    is_a_jpeg = data.startswith(jpeg.SIGNATURE)
+    if not is_a_jpeg or settings.encode_format != "jpg" or settings.encode_quality:
+        return None
+    try:
+        height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
+        size = Size(width, height)
+        is_padded = settings.resize_mode == "border" and _scale(settings, size) and width != height
+        if colours != "YCbCr" or is_padded or _target_size(settings, size) != size:
+            return None
+        if not jpeg.holds_only_the_picture(data):
+            return None
+        # The smallest decode still reads every byte, and so finds the same damage.
+        simplejpeg.decode_jpeg(data, "GRAY", min_width=1, min_height=1, strict=True)
+    except (ValueError, KeyError, ZeroDivisionError):
+        return None
+    return size
 
 
 def _encode(pixels: Pixels, settings: PixelSettings) -> bytes:
