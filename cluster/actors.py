@@ -1,5 +1,6 @@
 """Ray actors, for work that keeps something between items, such as connections or a model."""
 
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -15,12 +16,17 @@ START_PATIENCE_SECONDS = 5
 
 class _Holder:
     def __init__(self, parcel: Parcel[None, Callable[[Any], Any]]) -> None:
-        self.function = parcel(None)
+        self.parcel = parcel
+        self.lock = threading.Lock()
 
     def ready(self) -> None:
-        pass
+        """Not in `__init__`, where an error would pass for the actor's death."""
+        with self.lock:
+            if not hasattr(self, "function"):
+                self.function = self.parcel(None)
 
     def call(self, item: Any) -> Any:
+        self.ready()  # It may have been restarted.
         return self.function(item)
 
 

@@ -32,7 +32,7 @@ class Cluster:
         self.code_folders = tuple(code_folders)
         self._session = ExitStack()
         self._connected = False
-        self._users = 1
+        self.users = 1
         self._stopping = threading.Event()
 
     def __enter__(self) -> Self:
@@ -54,15 +54,15 @@ class Cluster:
 
     def own_resources(self) -> Resources:
         cpus, gpus, per_node = self.resources()
-        return Resources(
-            max(1, cpus // self._users), gpus and max(1, gpus // self._users), per_node
-        )
+        return Resources(max(1, cpus // self.users), gpus and max(1, gpus // self.users), per_node)
 
     def shared_by(self, users: int) -> Self:
         """The same connection, on which models take only their part of the cores and GPUs."""
+        if users == 1:
+            return self
         self._connect()
         part = copy(self)
-        part._users = users
+        part.users = users
         return part
 
     def stop(self) -> None:

@@ -34,7 +34,11 @@ class Document:
             raise SettingsError(f"Cannot read {path}: {error.strerror}.") from error
         if len(content) > LARGEST_FILE:
             raise SettingsError(f"{path} is over {LARGEST_FILE:,} bytes; is it a pipeline file?")
-        document = cls(str(path))
+        return cls.of(str(path), content)
+
+    @classmethod
+    def of(cls, name: str, content: bytes) -> Self:
+        document = cls(name)
         document.data = document._parse(content, (), None)
         return document
 

@@ -4,10 +4,9 @@ import json
 import logging
 import os
 import posixpath
-import sqlite3
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -16,6 +15,7 @@ from typing import Any, Self
 from filelock import FileLock
 
 from cluster.errors import Failure
+from pipeline.embedded import artifacts_beside, follow_move
 from pipeline.previews import note_preview
 from pipeline.quiet import MLFLOW_ENVIRONMENT, redact
 from pipeline.spec import Pipeline
@@ -41,6 +41,7 @@ from mlflow.store.artifact.artifact_repository_registry import get_artifact_repo
 
 LEASE_TAG = "shardmill.lease"
 LONGEST_VALUE = 5000
+ABSENT = ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE")
 
 
 def client_for(uri: str) -> MlflowClient:
@@ -64,11 +65,10 @@ class Experiment:
                 return cls._find(pipeline, None if served else pipeline.storage.url("artifacts"))
             database = Path(uri.removeprefix("sqlite:///"))
             database.parent.mkdir(parents=True, exist_ok=True)
-            artifacts = (database.parent / "artifacts").as_uri()
             with FileLock(f"{database}.lock"):  # Two processes cannot create the tables at once.
-                experiment = cls._find(pipeline, artifacts)
+                experiment = cls._find(pipeline, artifacts_beside(database))
                 if not pipeline.tracking:
-                    experiment._follow_move(database, artifacts)
+                    follow_move(database)
             return experiment
         except Exception as error:  # From MLflow, requests or SQLAlchemy.
             cause = str(error).partition("\n")[0][:300]
@@ -89,20 +89,6 @@ class Experiment:
         if found.lifecycle_stage == "deleted":
             client.restore_experiment(found.experiment_id)
         return cls(client, found.experiment_id, pipeline)
-
-    def _follow_move(self, database: Path, artifacts: str) -> None:
-        """MLflow stores absolute locations, and has no call to change them if the root moves."""
-        old = self.client.get_experiment(self.id).artifact_location
-        if old != artifacts:
-            with closing(sqlite3.connect(database)) as connection, connection:
-                for table, column in (
-                    ("experiments", "artifact_location"),
-                    ("runs", "artifact_uri"),
-                    ("logged_models", "artifact_location"),
-                    ("model_versions", "storage_location"),
-                ):
-                    update = f"update {table} set {column} = replace({column}, ?, ?)"
-                    connection.execute(update, (old, artifacts))
 
     def create_run(self, name: str, started: float, tags: Mapping[str, str]) -> str:
         return self.client.create_run(self.id, int(started * 1000), dict(tags), name).info.run_id
@@ -147,6 +133,13 @@ class Experiment:
             Path(scratch, base).write_bytes(data)
             self.client.log_artifact(run_id, os.path.join(scratch, base), folder or None)
 
+    def read_artifact(self, run_id: str, name: str) -> bytes:
+        with tempfile.TemporaryDirectory() as scratch:
+            try:
+                return Path(self.client.download_artifacts(run_id, name, scratch)).read_bytes()
+            except MlflowException as error:
+                raise Failure(f"Cannot read {name} of the run {run_id}: {error.message}") from error
+
     def remove_artifact(self, run_id: str, name: str) -> None:
         if run := self.find_run(run_id):
             store = get_artifact_repository(run.info.artifact_uri, self.pipeline.tracking_uri)
@@ -177,7 +170,7 @@ class Experiment:
         try:
             return self.client.get_run(run_id)
         except MlflowException as error:
-            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+            if error.error_code not in ABSENT:
                 raise
             return None
 

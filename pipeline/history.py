@@ -30,13 +30,20 @@ class StepRecord(BaseModel):
     deciding: dict[str, Any] = {}
     """The settings that affect its result. One that names files has a digest of their content."""
     data: str = ""
-    """A digest of the datasets that it was scored on, by which scores are comparable."""
+    """A digest of the datasets that it was scored or validated on."""
     identity: str = ""
     status: Literal["running", "ran", "cached", "failed", "skipped"] = "skipped"
     run_id: str | None = None
     digest: str | None = None
+    sharing: int = 1
+    """Among how many variants the cores were divided, on which a model's rounding depends."""
     seconds: float = 0
     metrics: dict[str, int | float] = {}
+
+    @property
+    def stores_samples(self) -> bool:
+        """Whether it brings them into the root, and does not take them from another step."""
+        return self.produces == "dataset" and (self.stage == "ingest" or not self.needs)
 
 
 class RunRecord(Record):
@@ -44,6 +51,7 @@ class RunRecord(Record):
     tracking: str
     lease: str
     started: float
+    folder: str = ""
     run_id: str | None = None
     varied: dict[str, Any] = Field({})
     steps: dict[str, StepRecord]
@@ -72,21 +80,23 @@ class Journal:
             tracking=lease.tracking,
             lease=lease.token,
             started=time.time(),
+            folder=str(pipeline.folder),
             varied=_redacted(pipeline.varied),
             steps={},
         )
         self._path = f"{_folder(pipeline)}/{self._record.started * 1000:014.0f}-{lease.token}.json"
 
-    def begin(self, step: Step, recipe: Recipe, inputs: Mapping[str, Output]) -> None:
+    def begin(self, step: Step, recipe: Recipe, inputs: Mapping[str, Output], sharing: int) -> None:
+        learnt = "from" if step.stage.produces == "model" else "train"
         given = [(key, inputs[ref.step], ref.part) for key, ref in step.stage.values_of(Reference)]
-        scored = [[key, own.digest_of(part)] for key, own, part in given if own.subsets]
-        data = digest([pair for pair in scored if pair[0] != "train"])
+        data = [[key, x.digest_of(part)] for key, x, part in given if x.subsets and key != learnt]
         deciding = {key: x for key, x in step.settings.items() if key in recipe.settings}
         contents = digest(recipe.sources)[:8]
         for key, location in step.stage.values_of(Location):
-            deciding[key] = f"{posixpath.basename(location)} ({contents})"
-        facts = {"identity": recipe.identity, "data": data, "deciding": _redacted(deciding)}
-        self._note(step, status="running", **facts)
+            deciding[key] = step.pinned.get(key) or f"{posixpath.basename(location)} ({contents})"
+        deciding["stage"] = f"{recipe.stage} {recipe.revision}"
+        facts = {"identity": recipe.identity, "data": digest(data), "sharing": sharing}
+        self._note(step, status="running", deciding=_redacted(deciding), **facts)
         overwrite(self._pipeline.storage, self._path, self._record)
 
     def end(self, step: Step, result: StepResult, seconds: float) -> None:
@@ -99,7 +109,7 @@ class Journal:
             produces=step.stage.produces,
             needs=step.needs,
             sources=[redact(location) for _, location in step.stage.values_of(Location)],
-            settings=_redacted(step.stage.chosen()),
+            settings=_redacted(step.chosen),
         )
         self._record.steps[step.name] = known.model_copy(update=facts)
 

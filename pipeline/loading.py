@@ -116,13 +116,15 @@ def _step(name: str, fields: dict[str, Any], pipeline: Pipeline) -> Step:
     settings = {key: value for key, value in fields.items() if key != "stage" and value is not None}
     for key in fields.keys() - settings.keys() - {"stage", *keys_of(kind)}:
         settings[key] = None  # An empty value means the default, but not under a wrong key.
+    pinned = {}
     for key, value in settings.items():
         if kind.takes.get(key) == "model" and str(value).startswith(PREFIX):
             try:
-                settings[key] = pin(pipeline, value)
+                settings[key], pinned[key] = pin(pipeline, value)
             except SettingsError as error:
                 raise document.error(("steps", name, key), f"{name}: {error}") from None
-    return Step(name, fields["stage"], validate(kind, settings, document, ("steps", name), folder))
+    stage = validate(kind, settings, document, ("steps", name), folder)
+    return Step(name, fields["stage"], stage, pinned)
 
 
 def _stage_class(

@@ -20,4 +20,5 @@ SIGNED = re.compile(
 
 def redact(text: str) -> str:
     """Without the passwords, signatures and tokens of the URLs in it."""
-    return SIGNED.sub(r"\1***", re.sub(r"(://[^/\s:@]*):[^/\s]*@", r"\1:***@", text))
+    text = re.sub(r"(://[^/\s:@]*):[^/\s]*@", r"\1:***@", text)
+    return SIGNED.sub(r"\1***", re.sub(r"(https?://)[^/\s:@]+@", r"\1***@", text))

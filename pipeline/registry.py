@@ -5,7 +5,7 @@ import tempfile
 from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 from urllib.parse import unquote
 
 from cluster.storage import Storage
@@ -21,15 +21,22 @@ if TYPE_CHECKING:
 PREFIX = "models:/"
 
 
-def pin(pipeline: Pipeline, name: str) -> str:
-    """A local folder with the files of the version that the name stands for now."""
+class Pinned(NamedTuple):
+    folder: str
+    """On this machine, with the model's files."""
+    name: str
+    """As `models:/NAME/VERSION`."""
+
+
+def pin(pipeline: Pipeline, name: str) -> Pinned:
+    """The version that the name stands for now."""
     from pipeline.experiment import Experiment
 
-    Experiment.open(pipeline)  # It follows a root that has moved.
+    Experiment.open(pipeline)
     return fetch_version(pipeline.tracking_uri, name, pipeline.local_state / "models")
 
 
-def fetch_version(uri: str, name: str, cache: Path) -> str:
+def fetch_version(uri: str, name: str, cache: Path) -> Pinned:
     from pipeline.experiment import client_for
 
     client = client_for(uri)
@@ -51,7 +58,8 @@ def fetch_version(uri: str, name: str, cache: Path) -> str:
                     Path(scratch, "model").rename(folder)
     except MlflowException as error:
         raise SettingsError(f"cannot get {name}: {error.message}") from error
-    return str(next((path.parent for path in folder.rglob("model.safetensors")), folder))
+    files = next((path.parent for path in folder.rglob("model.safetensors")), folder)
+    return Pinned(str(files), f"{PREFIX}{version.name}/{version.version}")
 
 
 def versions_by_result(pipeline: Pipeline, catalog: "Catalog") -> dict[str, list[str]]:

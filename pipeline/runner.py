@@ -126,7 +126,7 @@ class _Runner:
         self.display.wait(step.name, "checking its inputs")
         files = with_contents(self.pipeline, step, listed, remember=True)
         recipe = recipe_of(step, files, self.outputs)
-        self.journal.begin(step, recipe, self.outputs)
+        self.journal.begin(step, recipe, self.outputs, self._cluster_for(step).users)
         wait_for_removals(self.pipeline.storage, self.display.warn)
         redo, failures = self.redo.get(step.name, Redo()), self.company.failures
         with self.company.turn(step, recipe.identity):
@@ -160,8 +160,7 @@ class _Runner:
 
         storage = self.pipeline.storage
         taught = partial(_training_data, storage)
-        is_shared = step.name in self.company.shared_steps  # Then all the others wait for it.
-        cluster = self.company.whole_cluster if is_shared else self.cluster
+        cluster = self._cluster_for(step)
         context = Context(storage, cluster, log, slot.folder, self.outputs, files, redo, taught)
         try:
             manifest = Manifest(
@@ -183,6 +182,11 @@ class _Runner:
         ):
             self.tracker.publish(step, result, self.outputs)
         return result
+
+    def _cluster_for(self, step: Step) -> Cluster:
+        """All variants wait for a step that they share, so it has everything."""
+        is_shared = step.name in self.company.shared_steps
+        return self.company.whole_cluster if is_shared else self.cluster
 
     def _done(
         self, step: Step, slot: Slot, manifest: Manifest, status: Literal["ran", "cached"]

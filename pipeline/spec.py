@@ -22,11 +22,17 @@ class Step:
     name: str
     stage_name: str
     stage: Stage
+    pinned: dict[str, str] = field(default_factory=dict)
+    """The registered version that a setting names. The stage sees only a folder with its files."""
 
     @property
     def settings(self) -> dict[str, Any]:
         """With the defaults."""
-        return self.stage.model_dump(mode="json", by_alias=True, exclude_none=True)
+        return self.stage.model_dump(mode="json", by_alias=True, exclude_none=True) | self.pinned
+
+    @property
+    def chosen(self) -> dict[str, Any]:
+        return self.stage.chosen() | self.pinned
 
     @property
     def needs(self) -> list[str]:

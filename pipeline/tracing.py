@@ -157,7 +157,9 @@ def _results_named(pipeline: Pipeline, catalog: Catalog, subject: str) -> list[s
         if not (path := step and catalog.latest(step.identity)):
             raise SettingsError(f"{subject} has no result yet; run the pipeline first.")
         return [path]
-    folder = pin(pipeline, subject) if subject.startswith(PREFIX) else os.path.abspath(subject)
+    folder = (
+        pin(pipeline, subject).folder if subject.startswith(PREFIX) else os.path.abspath(subject)
+    )
     if os.path.isfile(f"{folder}/{MODEL_FILES[0]}"):
         if not (
             paths := catalog.with_digest(digest(list(map(Storage(folder).sha256, MODEL_FILES))))

@@ -180,7 +180,7 @@ class Tracker:
 
         run = TrackedRun(self._courier, step.name, tags)
         self._runs.append(run)
-        chosen = {f"{step.name}.{key}": value for key, value in step.stage.chosen().items()}
+        chosen = {f"{step.name}.{key}": value for key, value in step.chosen.items()}
         run.send(lambda e, run_id: e.log_params(run_id, {"stage": step.stage_name} | step.settings))
         self._parent.send(lambda e, run_id: e.log_params(run_id, chosen))
         for _, reference in step.stage.values_of(Reference):

@@ -1,5 +1,7 @@
 """The `predict` command."""
 
+import os
+import posixpath
 import sys
 from collections.abc import Sequence
 from json import dumps
@@ -30,7 +32,7 @@ def predict(
     search: Annotated[str | None, Parameter(help="Rank the images by a sentence.")] = None,
     top: Annotated[int | None, Parameter(help="How many matches to give. By default 10.")] = None,
     embed: Annotated[bool, Parameter(help="Give each image's embedding.")] = False,
-    output: Annotated[Path | None, Parameter(help="Write a .csv or .parquet file.")] = None,
+    output: Annotated[str | None, Parameter(help="Write a .csv or .parquet file.")] = None,
     file: Annotated[Path | None, Parameter(help="The pipeline of the step or registry.")] = None,
     set: Set = None,
     json: Json = False,
@@ -38,8 +40,10 @@ def predict(
     """Caption, classify, embed or search images, or read documents. By default it captions."""
     if not inputs:
         raise SettingsError("Name the images or documents after the model.")
-    if output and output.suffix.lower() not in (".csv", ".parquet"):
+    if output and not output.lower().endswith((".csv", ".parquet")):
         raise SettingsError(f"--output {output}: name a .csv or a .parquet file.")
+    if search is not None and not search.strip():
+        raise SettingsError("--search needs a sentence.")
     if top is not None and (top < 1 or not search):
         raise SettingsError("--top is a positive number of matches, for --search.")
     loaded = pipeline.load_model(model, file=file, overrides=overrides_of(set))
@@ -51,11 +55,12 @@ def predict(
         answers.append(answer)
         if not json and (answer.error or not output):
             print(_lines(answer), file=sys.stderr if answer.error else sys.stdout, flush=True)
-    if output:
-        _save(answers, output.absolute())
+    failed = all(answer.error for answer in answers)
+    if output and not failed:
+        _save(answers, output)
     if json:
         print(dumps({"answers": [answer.given() for answer in answers]}))
-    return int(all(answer.error for answer in answers))
+    return int(failed)
 
 
 def _labels(given: Sequence[str]) -> list[str]:
@@ -63,11 +68,13 @@ def _labels(given: Sequence[str]) -> list[str]:
     return [label.strip() for label in (given[0].split(",") if len(given) == 1 else given)]
 
 
-def _save(answers: "list[Answer]", path: Path) -> None:
+def _save(answers: "list[Answer]", output: str) -> None:
     from cluster.storage import Storage
     from stages.predict.tables import encoded, table_of
+    from stages.settings import Location
 
-    Storage(str(path.parent)).write(path.name, encoded(table_of(answers), path.suffix[1:].lower()))
+    folder, name = posixpath.split(Location.parse(output, os.getcwd()))
+    Storage(folder).write(name, encoded(table_of(answers), name.rpartition(".")[2].lower()))
 
 
 def _best(answers: "list[Answer]", top: int | None) -> "list[Answer]":

@@ -32,9 +32,9 @@ def load_model(
     if file and "/" not in name:
         return LoadedModel(_of_step(name, file, overrides))
     folder = os.path.abspath(name) if is_local(name) else name.rstrip("/")
-    for missing in (own for own in MODEL_FILES if not Storage(folder).exists(own)):
+    if missing := [own for own in MODEL_FILES if not Storage(folder).exists(own)]:
         raise SettingsError(
-            f"{name} has no {missing}. Name an exported model, hf:ORG/NAME, models:/NAME@ALIAS, "
+            f"{name} has no {missing[0]}. Name an exported model, hf:ORG/NAME, models:/NAME@ALIAS, "
             "or a step with --file."
         )
     return LoadedModel(place_in(folder))
@@ -55,16 +55,21 @@ def predict(
 def _registered(
     name: str, file: Named | None, overrides: Mapping[str, object] | None, scratch: Path
 ) -> ModelPlace:
+    from pipeline.embedded import follow_move
     from pipeline.loading import load
     from pipeline.registry import fetch_version, pin
     from pipeline.spec import STATE_FOLDER
 
     if file:
-        return place_in(pin(load(file, overrides), name))
+        return place_in(pin(load(file, overrides), name).folder)
     database = Path(STATE_FOLDER, "mlflow.db").absolute()
-    if not (uri := os.environ.get("MLFLOW_TRACKING_URI")) and not database.exists():
-        raise SettingsError(f"Say whose registry has {name}, with --file or MLFLOW_TRACKING_URI.")
-    return place_in(fetch_version(uri or f"sqlite:///{database}", name, scratch))
+    if not (uri := os.environ.get("MLFLOW_TRACKING_URI")):
+        if not database.exists():
+            raise SettingsError(
+                f"Say whose registry has {name}, with --file or MLFLOW_TRACKING_URI."
+            )
+        follow_move(database)
+    return place_in(fetch_version(uri or f"sqlite:///{database}", name, scratch).folder)
 
 
 def _of_step(name: str, file: Named, overrides: Mapping[str, object] | None) -> ModelPlace:

@@ -32,9 +32,7 @@ def model_card(pipeline: Pipeline, model: Step, outputs: Mapping[str, Output]) -
         if step.name in outputs
         for name, value in outputs[step.name].metrics.items()
     ]
-    settings = [
-        (f"{step.name}.{key}", x) for step in earlier for key, x in step.stage.chosen().items()
-    ]
+    settings = [(f"{step.name}.{key}", x) for step in earlier for key, x in step.chosen.items()]
     sections = {
         "Scores": _table(["Step", "On", "Metric", "Value"], scores) or "It has not been scored.",
         "Data": _table(["Step", "Stage", "From", "Samples", "Digest"], _data(earlier, outputs)),

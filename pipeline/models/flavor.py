@@ -1,7 +1,9 @@
 """What MLflow loads. Logged models name this module, so it must keep its name."""
 
+import base64
 import threading
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import pandas as pd
@@ -25,7 +27,7 @@ _ANSWER = {
 }
 SIGNATURE = ModelSignature(
     inputs=Schema(
-        [ColSpec("binary", "image", required=False), ColSpec("string", "text", required=False)]
+        [ColSpec("string", "image", required=False), ColSpec("string", "text", required=False)]
     ),
     outputs=Schema(
         [ColSpec(kind, name, required=name == "source") for name, kind in _ANSWER.items()]
@@ -60,14 +62,20 @@ class Served:
 
     def _answers(self, rows: pd.DataFrame, params: Mapping[str, Any]) -> list[dict[str, Any]]:
         if "image" in rows:
-            images = (
-                bytes(own) if isinstance(own, bytes | bytearray) else b"" for own in rows["image"]
-            )
+            images = map(_file_in, rows["image"])
             return [answer.given() for answer in self._model.stream(images, **params)]
         if "text" not in rows:
-            raise SettingsError("Give a column `image` of files' bytes, or a column `text`.")
+            raise SettingsError("Give a column `image` of files in base64, or a column `text`.")
         vectors = self._model.embed_texts(rows["text"].fillna("").tolist())
         return [{"source": str(place), "embedding": own} for place, own in enumerate(vectors)]
+
+
+def _file_in(cell: object) -> bytes:
+    """The column is text to MLflow, whose own decoding would fail a whole batch for one row."""
+    with suppress(ValueError):
+        if isinstance(cell, str):
+            return base64.b64decode(cell.rpartition(",")[2])
+    return bytes(cell) if isinstance(cell, bytes | bytearray) else b""
 
 
 def _load_pyfunc(path: str) -> Served:

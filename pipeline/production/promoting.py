@@ -69,19 +69,19 @@ class Promoter:
     def _contests(self, scores: Scores, holder: str | None) -> list[tuple[bool, str]]:
         rule, contests = self.rule, []
         if holder:
-            folder = Location(pin(self.pipeline, f"{PREFIX}{self.pipeline.name}/{holder}"))
-            theirs = self._score(rule.alias, folder)
+            folder, name = pin(self.pipeline, f"{PREFIX}{self.pipeline.name}/{holder}")
+            theirs = self._score(rule.alias, Location(folder), {"model": name})
             contests.append(contest(rule, scores, f"version {holder}", theirs, rule.margin))
         if rule.baseline:
-            theirs = self._score("baseline", rule.baseline)
+            theirs = self._score("baseline", rule.baseline, {})
             contests.append(contest(rule, scores, "the baseline", theirs, margin=0))
         return contests
 
-    def _score(self, role: str, model: str) -> Scores:
+    def _score(self, role: str, model: str, pinned: dict[str, str]) -> Scores:
         """As a step like any other, so that it is scored again only if the data has changed."""
         judge = self.pipeline.steps[self.rule.step]
         stage = judge.stage.model_copy(update={"model": model})
-        result = self.run_step(Step(f"{judge.name}_of_{role}", judge.stage_name, stage))
+        result = self.run_step(Step(f"{judge.name}_of_{role}", judge.stage_name, stage, pinned))
         if result.error:
             raise Failure(f"The {role} could not be scored: {result.error}")
         return result.metrics

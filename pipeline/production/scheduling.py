@@ -60,7 +60,7 @@ def tick(
         )
         try:
             fields = retrain(file, overrides or {}, begun.trained, address, quiet)
-        except Exception as error:  # Unattended, even a missing source must be told.
+        except Exception as error:
             fields = {"outcome": "failed", "detail": redact(str(error) or repr(error))}
         if fields["outcome"] == "failed" and webhook:
             fields["detail"] += _notify(webhook, pipeline, begun.model_copy(update=fields))

@@ -9,10 +9,9 @@ from mlflow import MlflowException
 from mlflow.entities import LoggedModel
 from mlflow.entities.model_registry import ModelVersion
 
-from pipeline.experiment import LONGEST_VALUE, Experiment, every_page
+from pipeline.experiment import ABSENT, LONGEST_VALUE, Experiment, every_page
 
 DIGEST, REPLACED, DECISION = "shardmill.digest", "shardmill.replaced", "shardmill.decision"
-ABSENT = ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE")
 
 
 @dataclass(frozen=True)

@@ -3,10 +3,12 @@
 import json
 import math
 import os
+import re
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import starmap
 
 from pipeline.history import RunRecord, runs_of
 from pipeline.loading import Overrides
@@ -14,6 +16,7 @@ from pipeline.metrics import gain, headlines
 from pipeline.spec import Pipeline, shown
 from pipeline.sweeps.variants import variants_of
 from stages.errors import SettingsError, suggest
+from stages.hashing import digest
 
 OF_TRAINING = ("val/loss/caption", "val/loss/contrastive", "seconds_per_step")
 
@@ -42,6 +45,7 @@ class Ranking:
     """Runs that one step scored on the same data, the best first."""
 
     step: str
+    on: str
     data: str
     """A digest of that data."""
     metric: str
@@ -49,7 +53,7 @@ class Ranking:
 
     @property
     def title(self) -> str:
-        return f"{self.step} on the data {self.data[:8]}, by {self.metric.partition('/')[2]}"
+        return f"{self.step} on {self.on} ({self.data[:8]}), by {self.metric.partition('/')[2]}"
 
     @property
     def cells(self) -> list[list[str]]:
@@ -76,9 +80,8 @@ def compare(
     Those are named `STEP/NAME` or `NAME`. By default they are the main scores and the costs.
     """
     pipeline = variants_of(file, overrides)[0]
-    if not (
-        found := rankings(kept_runs(pipeline), [metrics] if isinstance(metrics, str) else metrics)
-    ):
+    asked = [metrics] if isinstance(metrics, str) else metrics
+    if not (found := rankings(kept_runs(pipeline), asked)):
         raise SettingsError(f"No run of {pipeline.name} has scores yet; it needs an evaluate step.")
     return found
 
@@ -92,13 +95,16 @@ def kept_runs(pipeline: Pipeline) -> list[RunRecord]:
 
 
 def rankings(runs: Sequence[RunRecord], metrics: Sequence[str] = ()) -> list[Ranking]:
+    by_validation = bool(metrics) and "val" in re.split("[/_]", metrics[0])
     scored = defaultdict[tuple[str, str], dict[str, RunRecord]](dict)
     for run in runs:
         for name, step in run.steps.items():
-            # Of runs with the same result, a variant's has the settings that MLflow can plot.
-            is_better = run.varied or step.identity not in scored.get((name, step.data), ())
-            if step.produces == "scores" and step.metrics and is_better:
-                scored[name, step.data][step.identity] = run
+            if step.produces == "scores" and step.metrics:
+                models = (run.steps[own] for own in run.leading_to(name))
+                validated = [own.data for own in models if own.produces == "model"]
+                data = digest([step.data, validated]) if by_validation else step.data
+                # Of runs with the same settings, seeds included, the last counts.
+                scored[name, data][digest(_settings(run, name))] = run
     known = {f"{name}/{key}" for run in runs for name, s in run.steps.items() for key in s.metrics}
     for metric in metrics:
         if not _matching(metric, known):
@@ -107,10 +113,8 @@ def rankings(runs: Sequence[RunRecord], metrics: Sequence[str] = ()) -> list[Ran
 
 
 def _ranking(step: str, data: str, runs: Sequence[RunRecord], asked: Sequence[str]) -> Ranking:
-    settings, figures = (
-        [_settings(run, step) for run in runs],
-        [_metrics(run, step) for run in runs],
-    )
+    settings = [_settings(run, step) for run in runs]
+    figures = [_metrics(run, step) for run in runs]
     keys = sorted({key for own in settings for key in own if not key.endswith(".seed")})
     differing = [key for key in keys if len({json.dumps(own.get(key)) for own in settings}) > 1]
     names = list(dict.fromkeys(name for own in figures for name in own))
@@ -120,24 +124,20 @@ def _ranking(step: str, data: str, runs: Sequence[RunRecord], asked: Sequence[st
     seeds = defaultdict[str, list[int]](list)
     for number, own in enumerate(settings):
         seeds[json.dumps({key: own.get(key) for key in differing})].append(number)
-    entries = [
-        Entry(
-            json.loads(own),
-            [runs[number].run_id or "" for number in numbers],
-            {
-                name: figure
-                for name in chosen
-                if (figure := _figure(figures[n].get(name) for n in numbers))
-            },
-        )
-        for own, numbers in seeds.items()
-    ]
+
+    def entry_for(own: str, numbers: list[int]) -> Entry:
+        found = {name: _figure(figures[n].get(name) for n in numbers) for name in chosen}
+        ids = [runs[number].run_id or "" for number in numbers]
+        return Entry(json.loads(own), ids, {name: x for name, x in found.items() if x})
 
     def merit(entry: Entry) -> float:
         figure = entry.figures.get(chosen[0])
         return gain(chosen[0].partition("/")[2], figure.mean) if figure else -math.inf
 
-    return Ranking(step, data, chosen[0], sorted(entries, key=merit, reverse=True))
+    entries = sorted(starmap(entry_for, seeds.items()), key=merit, reverse=True)
+    return Ranking(
+        step, shown(runs[-1].steps[step].settings.get("from", "data")), data, chosen[0], entries
+    )
 
 
 def _matching(wanted: str, names: Iterable[str]) -> list[str]:
@@ -150,6 +150,8 @@ def _settings(run: RunRecord, step: str) -> dict[str, object]:
     for name in run.leading_to(step):
         own = run.steps[name]
         settings |= {f"{name}.{key}": value for key, value in own.deciding.items()}
+        if own.stores_samples:  # The same list gives others after a takedown, or on another day.
+            settings[f"{name}.samples"] = (own.digest or "")[:8]
     return settings
 
 

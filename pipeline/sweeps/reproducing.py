@@ -1,16 +1,20 @@
 """`reproduce`: runs a past run's own pipeline file again."""
 
 import os
-import sys
-import tempfile
-from pathlib import Path
+from collections.abc import Sequence
+from contextlib import closing
+from typing import Any
 
+from cluster.session import Cluster
+from pipeline.company import Company
+from pipeline.display import open_display
+from pipeline.document import Document
 from pipeline.experiment import Experiment
-from pipeline.history import runs_of
-from pipeline.loading import Overrides, from_document, read_document
+from pipeline.history import RunRecord, runs_of
+from pipeline.loading import Overrides, from_document, override
 from pipeline.provenance import PACKAGES, PIPELINE, package_versions
 from pipeline.results import RunResult
-from pipeline.runner import run_until
+from pipeline.runner import run_on
 from pipeline.sweeps.variants import variants_of
 from stages.errors import SettingsError
 
@@ -28,34 +32,49 @@ def reproduce(
     places = {key: x for key, x in (overrides or {}).items() if key in ("name", "tracking")}
     current = variants_of(file, places)[0]
     experiment = Experiment.open(current)
-    if not (run := experiment.find_run(run_id)):
-        raise SettingsError(f"MLflow has no run {run_id}; `compare` lists the ids.")
-    parent = run.data.tags.get("mlflow.parentRunId", run_id)
-    if PIPELINE not in (artifact.path for artifact in experiment.client.list_artifacts(parent)):
-        raise SettingsError(f"The run {run_id} has no {PIPELINE}.")
-    with tempfile.TemporaryDirectory() as scratch:
-        saved, packages = (
-            experiment.client.download_artifacts(parent, name, scratch)
-            for name in (PIPELINE, PACKAGES)
+    run = experiment.find_run(run_id)
+    parent = run.data.tags.get("mlflow.parentRunId", run_id) if run else None
+    runs = runs_of(current)
+    if not parent or not (past := next((own for own in runs if own.run_id == parent), None)):
+        raise SettingsError(
+            f"{current.name} has no finished run {run_id}; `compare` lists the ids."
         )
-        document, _ = read_document(saved, overrides)
-        then = set(Path(packages).read_text().split())
-    # The stored ones may lack a password, and the project may have moved.
-    own = {"root": current.storage.root, "tracking": current.tracking}
-    document.data |= {key: value for key, value in own.items() if key not in (overrides or {})}
+    text, packages = (experiment.read_artifact(parent, name) for name in (PIPELINE, PACKAGES))
+    document = Document.of(f"{PIPELINE} of run {parent}", text)
+    document.data = _moved(document.data, past.folder, str(current.folder))
+    document.data |= {"root": current.storage.root, "tracking": current.tracking}
+    for path, value in (overrides or {}).items():
+        override(document, path, value, current.folder, f"--set {path}")
+    pipeline = from_document(document, current.folder)
 
-    def warn(text: str) -> None:
-        if not quiet:
-            print(f"warning: {text}", file=sys.stderr)
-
-    if changed := sorted(then - set(package_versions().split())):
-        warn(f"that run had other packages: {', '.join(changed[:20])}. See its {PACKAGES}.")
-    result = run_until(from_document(document, current.folder), [None], address, quiet)
-    for before in (run for run in runs_of(current) if run.run_id == parent):
-        digests = {name: step.digest for name, step in result.steps.items()}
+    with closing(open_display(list(pipeline.steps), quiet)) as display:
+        if changed := sorted(set(packages.decode().split()) - set(package_versions().split())):
+            display.warn(f"that run had other packages: {', '.join(changed[:20])}")
+        sharing = _sharing_of(past, runs)
+        with Cluster(address, [str(pipeline.folder)]) as cluster:
+            company = Company(frozenset(name for name in sharing if sharing[name] == 1), cluster)
+            part = cluster.shared_by(max(sharing.values()))
+            result = run_on(pipeline, [None], part, display, company)
+        then = {name: step.digest for name, step in past.steps.items() if step.digest}
         if other := [
-            n for n, step in before.steps.items() if step.digest not in (None, digests.get(n))
+            n for n, step in result.steps.items() if then.get(n, step.digest) != step.digest
         ]:
-            warn(f"{', '.join(other)} came out differently, by their data, code or hardware.")
-        break
+            display.warn(
+                f"{', '.join(other)} came out differently: the data, code or machine differ."
+            )
     return result
+
+
+def _sharing_of(past: RunRecord, runs: Sequence[RunRecord]) -> dict[str, int]:
+    """For each step, that of the run which built its result."""
+    built = (step for run in runs for step in run.steps.values() if step.status == "ran")
+    by_run = {step.run_id: step.sharing for step in built}
+    return {name: by_run.get(step.run_id, 1) for name, step in past.steps.items()}
+
+
+def _moved(value: Any, old: str, new: str) -> Any:
+    """With the paths below the project's folder as they are now."""
+    if isinstance(value, dict):
+        return {key: _moved(own, old, new) for key, own in value.items()}
+    is_below = old and isinstance(value, str) and value.startswith(f"{old}/")
+    return new + value.removeprefix(old) if is_below else value

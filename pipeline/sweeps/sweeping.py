@@ -44,12 +44,15 @@ def run(
     if parallel is not None and parallel < 1:
         raise SettingsError("parallel counts variants, so it must be at least 1.")
     finish_takedowns(first)
-    unfinished = [own for own in variants if not _is_done(own, until)]
+    has_work = not all(_is_done(own, until) for own in variants)
     with Cluster(address, [str(first.folder)]) as cluster:
-        at_once = min(len(unfinished), parallel or _room_for(unfinished, until, cluster))
-        part = cluster.shared_by(at_once) if at_once > 1 else cluster
+        # However few are left, each gets the part that the others had, so that their costs compare.
+        at_once = (
+            min(len(variants), parallel or _room_for(variants, until, cluster)) if has_work else 1
+        )
+        part = cluster.shared_by(at_once)
         company = Company(shared_steps(variants), cluster)
-        results = _run_all(variants, until, part, company, max(1, at_once), quiet)
+        results = _run_all(variants, until, part, company, at_once, quiet)
     shared = {
         name: min((own.steps[name] for own in results), key=lambda step: step.status == "cached")
         for name in results[0].steps

@@ -68,6 +68,11 @@ def _variant(
         given = json.dumps(value, ensure_ascii=False) if isinstance(value, str) else value
         override(document, key, given, folder, f"{document.place_of(['sweep', key])}: sweep {key}")
     pipeline = from_document(document, folder)
+    for key in choice:
+        step, setting, *_ = key.split(".")
+        if setting in pipeline.step(step).stage.incidental:
+            message = f"sweep: {key} does not affect the result, so all its variants would be one."
+            raise base.error(["sweep", key], message)
     steps = [key for key in keys if key.partition(".")[0] in pipeline.steps]
     return replace(pipeline, varied={key: _value_in(pipeline, key) for key in steps})
 

@@ -8,7 +8,7 @@ from stages.corpus.unknown import LOCATION, fill_on_devices
 from stages.hashing import digest
 from stages.model_source import digest_of_model, is_small, place_of
 from stages.output import Output
-from stages.predict.parts import PartWriter, id_types
+from stages.predict.parts import PartWriter, id_types, integer_columns
 from stages.predict.question import Question
 from stages.predict.stage import Predict
 from stages.predict.tables import ANSWERS
@@ -26,20 +26,21 @@ def predict(context: Context, stage: Predict) -> Output:
     dataset, question = context.dataset(stage.from_), Question.taken_from(stage)
     if not len(dataset):
         raise Failure(f"{stage.from_} has no samples; give that split a larger share.")
-    ids, model = id_types(stage, dataset), digest_of_model(stage.model, context, "model")
+    model = digest_of_model(stage.model, context, "model")
     name = digest([REVISION, model, question.chosen(), stage.precision])[:16]
     memo = Memo(context.storage, f"answers-{name}", ANSWERS)
     place = place_of(stage.model, context)
     answerer = Deferred("stages.predict.worker:Answerer", place, question, stage.precision, memo)
     with Corpus.sized_for(context, [dataset]) as corpus:
+        sections = [dataset.section(n, n + 1) for n in range(len(dataset.output.files))]
+        ids = id_types(stage, corpus.map(integer_columns, sections))
         corpus.add([dataset], Role.INPUT, lambda block: block.select([*LOCATION, "layout"]))
         size = PAGES_PER_TASK if dataset.has_pages else IMAGES_PER_TASK
         small = is_small(stage.model, context, "model")
         new = fill_on_devices(corpus, memo, lambda block: block, size, answerer, small)
         corpus.announce("writing the table")
         writer = PartWriter(stage, memo, context.attempt_folder, ids, _columns(dataset, memo))
-        numbers = range(len(dataset.output.files))
-        written = corpus.map(writer, [(n, dataset.section(n, n + 1)) for n in numbers])
+        written = corpus.map(writer, list(enumerate(sections)))
     parts, tars = [part for part, _ in written], {tar.path: tar for tar in dataset.output.tars}
     output = summarise(parts, tars, filter(None, dataset.output.subsets))
     log_samples(context, account_for(context, parts, output, max_rejected=1))

@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from PIL import Image
 from pydantic import ValidationError
 
 from stages.batching import batched
@@ -41,17 +40,14 @@ class LoadedModel:
         """The same a batch at a time, and always in order."""
         predictor, asked = self._predictor, _question_from(question)
         config, reads = predictor.model.config, predictor.task_for(asked) == "read"
-        is_one = isinstance(inputs, str | bytes | Image.Image) or not isinstance(inputs, Iterable)
-        contents = contents_of([inputs] if is_one else inputs, reads)  # type: ignore[arg-type,list-item]
+        contents = contents_of(inputs, reads)
         items = (as_pages if reads else as_images)(contents, config.stored_with)
         for batch in batched(items, images_per_batch(config.image_size)):
-            answers = predictor.answer(
-                asked, (x.sample for x in batch if isinstance(x.sample, Prepared))
-            )
+            usable = (item.sample for item in batch if isinstance(item.sample, Prepared))
+            answers = predictor.answer(asked, usable)
             for source, page, sample in batch:
-                answer = (
-                    Answer(error=sample.summary) if isinstance(sample, Rejected) else next(answers)
-                )
+                fault = sample.summary if isinstance(sample, Rejected) else None
+                answer = Answer(error=fault) if fault else next(answers)
                 yield replace(answer, source=source, page=page)
 
     def embed_texts(self, texts: Sequence[str]) -> list[list[float]]:
@@ -61,9 +57,7 @@ class LoadedModel:
 
 def _question_from(given: dict[str, Any]) -> Question:
     try:
-        return Question(
-            **{name: value for name, value in given.items() if value not in (None, "", [], ())}
-        )
+        return Question(**{name: x for name, x in given.items() if x is not None and len(x)})
     except ValidationError as error:
         fault = error.errors()[0]
         message = fault["msg"].removeprefix("Value error, ")

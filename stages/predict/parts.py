@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
+from pydantic_core import from_json
 
 from cluster.storage import Stored
 from stages.errors import Rejected, SettingsError, suggest
@@ -20,16 +21,25 @@ from stages.shards.writer import write_part
 from stages.sources.entry import as_columns
 
 
-def id_types(stage: Predict, dataset: Dataset) -> dict[str, pa.DataType]:
+def integer_columns(section: Dataset) -> dict[str, bool]:
+    """Each kept column, with whether all its values are whole numbers."""
+    found: dict[str, bool] = {}
+    for row in section.all_rows():
+        for name, cell in from_json(row.columns or "{}").items():
+            is_whole = cell is None or (type(cell) is int and abs(cell) < 2**63)
+            found[name] = found.get(name, True) and is_whole
+    return found
+
+
+def id_types(stage: Predict, sections: Sequence[Mapping[str, bool]]) -> dict[str, pa.DataType]:
     """Whole numbers stay numbers, and anything else is text, so that all parts agree."""
-    cells = dataset.first_cells()
-    kept = list(dict.fromkeys(name for own in cells for name in own))
+    kept = list(dict.fromkeys(name for own in sections for name in own))
     for name in stage.id_columns:
         if name not in kept:
             remedy = suggest(name, kept) if kept else "List it under keep_columns where it is read."
             raise SettingsError(f"The samples have no column {name}. {remedy}", "id_columns")
     return {
-        name: pa.int64() if all(_is_an_int64(own.get(name)) for own in cells) else pa.string()
+        name: pa.int64() if all(own.get(name, True) for own in sections) else pa.string()
         for name in stage.id_columns or kept
     }
 
@@ -53,21 +63,15 @@ class PartWriter:
         brief = answers.select(["caption", "label", "score", "error"]).to_pylist()
         answered = list(map(self._with_answer, rows, found.is_valid().to_pylist(), brief))
 
-        errors = [
-            Rejected(row.reason, row.detail).summary if row.reason else None for row in answered
-        ]
+        faults = (Rejected(row.reason, row.detail).summary or None for row in answered)
         ours = {name: asked[name] for name in ("key", "source", "page")}
-        ours |= {name: answers[name] for name in ANSWERS.names} | {
-            "error": pa.array(errors, pa.string())
-        }
+        ours |= {name: answers[name] for name in ANSWERS.names}
+        ours["error"] = pa.array(faults, pa.string())
         table = pa.table(self._id_columns(rows) | {name: ours[name] for name in self.columns})
         storage, format = self.memo.storage, self.stage.format
-        written = storage.write(
-            f"{self.folder}/predictions-{number:05}.{format}", encoded(table, format)
-        )
-        return write_part(
-            storage, f"{self.folder}/index-{number:05}.parquet", to_table(answered)
-        ), written
+        part = write_part(storage, f"{self.folder}/index-{number:05}.parquet", to_table(answered))
+        name = f"{self.folder}/predictions-{number:05}.{format}"
+        return part, storage.write(name, encoded(table, format))
 
     def _with_answer(self, row: Row, is_known: bool, answer: dict[str, Any]) -> Row:
         if row.reason:
@@ -100,12 +104,5 @@ class PartWriter:
             cells = [own.get(name) for own in kept]
             if kind == pa.string():
                 cells = [c if c is None or isinstance(c, str) else json.dumps(c) for c in cells]
-            elif not all(cell is None or _is_an_int64(cell) for cell in cells):
-                message = f"{name} mixes whole numbers with other values; leave it out."
-                raise SettingsError(message, "id_columns")
             columns[f"own_{name}" if name in self.columns else name] = pa.array(cells, kind)
         return columns
-
-
-def _is_an_int64(cell: object) -> bool:
-    return type(cell) is int and abs(cell) < 2**63

@@ -5,7 +5,7 @@ import os
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from PIL import Image
 
@@ -13,14 +13,16 @@ from cluster.listing import MISSING, File, list_files
 from cluster.storage import open_file
 from stages.errors import Rejected
 from stages.images.convert import convert
+from stages.images.decode import naming_faults
 from stages.images.settings import PixelSettings
 from stages.predict.predictor import Prepared
 from stages.sources.entry import LARGEST_IMAGE
 from stages.sources.files import IMAGE_SUFFIXES, suffix
 
-Input = str | os.PathLike[str] | bytes | Image.Image
-Content = tuple[str, bytes | File]
+Input = str | os.PathLike[str] | bytes | bytearray | IO[bytes] | Image.Image
+Content = tuple[str, object]
 """With the name that its answers get."""
+SAVED_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I", "I;16", "F")
 
 
 class Item(NamedTuple):
@@ -29,13 +31,19 @@ class Item(NamedTuple):
     sample: Prepared | Rejected
 
 
-def contents_of(inputs: Iterable[Input], with_pdfs: bool) -> Iterator[Content]:
+def contents_of(inputs: Input | Iterable[Input], with_pdfs: bool) -> Iterator[Content]:
     """A path may be a folder or a pattern. An input with no path is named by its place."""
-    for place, given in enumerate(inputs):
+    is_one = isinstance(inputs, str | bytes | bytearray | io.IOBase)
+    for place, given in enumerate(
+        inputs if isinstance(inputs, Iterable) and not is_one else [inputs]
+    ):
         if isinstance(given, str | os.PathLike):
-            yield from ((file.name, file) for file in _files_at(os.fspath(given), with_pdfs))
+            files = _files_at(os.fspath(given), with_pdfs)
+            yield from (
+                (file.name.encode(errors="backslashreplace").decode(), file) for file in files
+            )
         else:
-            yield str(place), _encoded(given) if isinstance(given, Image.Image) else bytes(given)
+            yield str(place), given
 
 
 def as_images(contents: Iterable[Content], settings: Mapping[str, Any]) -> Iterator[Item]:
@@ -75,7 +83,11 @@ def _encoded(image: Image.Image) -> bytes:
     if getattr(image, "tile", None) and (file := getattr(image, "fp", None)) and not image.tell():
         file.seek(0)
         return bytes(file.read())
-    plain = image.convert("RGB") if image.mode in ("CMYK", "YCbCr", "HSV", "LAB") else image
+    plain = (
+        image.convert("RGBA" if image.has_transparency_data else "RGB")
+        if image.mode not in SAVED_MODES
+        else image
+    )
     kind = "TIFF" if plain.mode in ("F", "I") else "PNG"
     plain.save(buffer := io.BytesIO(), kind, exif=image.getexif(), compress_level=0)
     return buffer.getvalue()
@@ -97,9 +109,19 @@ def _files_at(path: str, with_pdfs: bool) -> list[File]:
     return named or [File(path, location, MISSING)]
 
 
-def _read(content: bytes | File) -> bytes:
-    if isinstance(content, bytes):
-        return content
+def _read(content: object) -> bytes:
+    if isinstance(content, File):
+        return _read_file(content)
+    with naming_faults():
+        if isinstance(content, Image.Image):
+            return _encoded(content)
+        data = content.read() if isinstance(content, io.IOBase) else content
+    if not isinstance(data, bytes | bytearray):
+        raise Rejected("not_an_image", f"it is a {type(data).__name__}")
+    return bytes(data)
+
+
+def _read_file(content: File) -> bytes:
     if content.size == MISSING:
         raise Rejected("missing_file", "there is no such file, or no picture in it")
     if content.size > LARGEST_IMAGE:

@@ -29,6 +29,8 @@ class Question(Settings):
         for task, name in (("classify", "labels"), ("search", "query")):
             if self.task and (self.task == task) != bool(getattr(self, name)):
                 raise ValueError(f"{task} needs {name}, and no other task takes that")
+        if self.prompts != DEFAULT_PROMPTS and not self.labels:
+            raise ValueError("prompts are for classifying; give labels too")
         if self.labels and (len(set(self.labels)) < 2 or not all(map(str.strip, self.labels))):
             raise ValueError("give two or more labels, none of them empty")
         return self

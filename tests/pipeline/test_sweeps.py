@@ -125,6 +125,7 @@ def test_an_override_pins_its_axis(project):
         ({"score.level": [1]}, "Did you mean scores?"),
         ({"scores.level": [1, "high"]}, "is high, but"),
         ({"scores.level": []}, "cannot be swept"),
+        ({"data.shard_size": [1, 2]}, "does not affect the result"),
         ({"root": ["a"]}, "cannot be swept"),
         ("scores.level", "write it as"),
         ({"scores.level": list(range(40)), "scores.seed": list(range(40))}, "over 1,000"),
@@ -155,11 +156,29 @@ def test_compare_averages_seeds_and_keeps_other_data_apart(project):
     assert (best.settings, best.run_ids) == ({"scores.level": 1}, [first.variants[1].run_id])
 
 
+def test_compare_takes_neither_other_samples_for_a_seed_nor_a_seed_for_a_setting(project):
+    project.colours(each=2), project.colours("test", each=1, start=9)
+    project.define(
+        raw=TRAINING["data"],
+        test={"stage": "labels", "source": "test"},
+        data={"stage": "curate", "from": "raw"},
+        model=MODEL | {"max_steps": 1, "batch_size": 4, "validation": "test"},
+        scores={"stage": "evaluate", "model": "model", "from": "test"},
+    )
+    pipeline.sweep(project.file, {"data.min_bytes": [0, 1]}, quiet=True)  # It drops nothing.
+    pipeline.forget(project.file, "red/0.png", yes=True)
+    project.run(overrides={"model.validation": "raw"})
+    (ranking,) = pipeline.compare(project.file)
+    assert [len(entry.run_ids) for entry in ranking.entries] == [1, 1, 1]
+    assert len({entry.settings["raw.samples"] for entry in ranking.entries}) == 2
+    assert len(pipeline.compare(project.file, metrics=["val/loss"])) == 2
+
+
 def test_a_run_is_reproduced_from_its_id_alone(project, tmp_path):
     project.colours(each=4)
     clean = {"stage": "curate", "from": "data", "rewrite": {"a": ""}, "where": "width > 1"}
     project.define(**TRAINING | {"clean": clean})
-    past = project.run(overrides={"model.lr": 0.002})
+    past = project.run(overrides={"sweep": {"model.lr": [0.002, 0.003]}}).variants[0]
     client = project.mlflow().client
     assert (
         "\ntorch=="
@@ -170,6 +189,7 @@ def test_a_run_is_reproduced_from_its_id_alone(project, tmp_path):
     assert {step.action for step in pipeline.plan(saved).values()} == {"reuse"}
 
     project.define(data=TRAINING["data"])
+    project.file = project.folder.rename(tmp_path / "moved") / project.file.name
     fresh = {"root": str(tmp_path / "fresh")}
     again = pipeline.reproduce(
         project.file, past.steps["model"].run_id, overrides=fresh, quiet=True

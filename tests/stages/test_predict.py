@@ -9,6 +9,7 @@ import urllib.request
 from contextlib import suppress
 
 import numpy as np
+import pandas as pd
 import psutil
 import pyarrow.parquet as pq
 import pytest
@@ -171,6 +172,12 @@ def test_a_registered_model_has_a_card_loads_elsewhere_and_is_served(
     )
     assert not [path for path in card.parent.rglob("*") if path.suffix in (".pkl", ".pt")]
 
+    import mlflow  # Only after the product has turned its usage reports off.
+
+    loaded = mlflow.pyfunc.load_model(f"runs:/{run_id}/model")
+    frame = pd.DataFrame({"image": [(trained.folder / NAMES[0]).read_bytes()]})
+    assert loaded.predict(frame, {"labels": LABELS})["label"].tolist() == ["red"]
+
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     environment = os.environ | MLFLOW_ENVIRONMENT
@@ -201,6 +208,8 @@ def test_a_registered_model_has_a_card_loads_elsewhere_and_is_served(
             a.caption for a in trained.model.predict(files)
         ]
         assert served[-1]["error"] == "not_an_image"
+        odd = ask([rows[0], {"image": None}, {"image": "é"}])
+        assert [bool(row["error"]) for row in odd] == [False, True, True]
         scores = [row["score"] for row in ask(rows[:-1], labels=LABELS)]
         assert scores == pytest.approx(
             [row["score"] for row in stage_table(trained, "classified")], abs=1e-5
@@ -239,3 +248,25 @@ def test_only_new_samples_are_computed_and_captions_feed_training(project, train
     assert not list(project.root.rglob("predictions-*"))
     again = project.run(until="data").steps["data"].metrics
     assert (again["processed"], again["samples"]) == (0, 11)
+
+
+def test_odd_inputs_ids_and_models_get_plain_answers(project, trained):
+    closed = Image.open(trained.paths[0])
+    closed.close()
+    inputs = [None, closed, Image.new("RGBX", (9, 9)), io.BytesIO(picture())]
+    answers = trained.model.predict(inputs, labels=np.array(LABELS))
+    assert [bool(answer.error) for answer in answers] == [True, True, False, False]
+    assert len(trained.model.predict(bytearray(picture()))) == 1
+
+    project.write("a.png", picture())
+    rows = [{"image": "a.png", "id": 1, "n": 5}, {"image": "b.png", "id": "N/A", "n": 6}]
+    project.write("list.json", json.dumps([row | {"caption": "x"} for row in rows]))
+    project.define(
+        raw={"stage": "ingest", "source": "list.json", "keep_columns": ["id", "n"]},
+        data={"stage": "predict", "model": str(trained.folder / "exported"), "from": "raw"},
+    )
+    project.run()
+    table = pq.read_table(next(project.root.rglob("predictions-*")), columns=["id", "n"])
+    assert table.sort_by("n").to_pydict() == {"id": ["1", "N/A"], "n": [5, 6]}
+    failed = project.run(expect_ok=False, overrides={"data.model": f"hf:{project.folder}"})
+    assert failed.steps["data"].error.startswith("Cannot load hf:")
