@@ -2,11 +2,10 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any
 
 from pipeline.loading import Overrides, load
 from pipeline.planner import survey
-from pipeline.production.ticks import Training
+from pipeline.production.ticks import Outcome, Tick, Training
 from pipeline.registry import PREFIX
 from pipeline.results import RunResult
 from pipeline.runner import run_until
@@ -19,58 +18,44 @@ FROM_INIT = ("size", "image_tower", "sentence_encoder")
 
 
 def retrain(
-    file: str | os.PathLike[str],
-    overrides: Overrides,
-    last: Training | None,
-    address: str | None,
-    quiet: bool,
-) -> dict[str, Any]:
-    """Returns the tick's fields."""
+    file: str | os.PathLike[str], overrides: Overrides, tick: Tick, address: str | None, quiet: bool
+) -> Tick:
     pipeline = load(file, overrides)
-    schedule = pipeline.schedule
+    schedule, last = pipeline.schedule, tick.trained
     assert schedule
     if not (schedule.min_new_samples or schedule.warm_start):
-        return _outcome(run(file, overrides=overrides, address=address, quiet=quiet))
+        return _after(tick, run(file, overrides=overrides, address=address, quiet=quiet))
 
     step = pipeline.trained_step
-    prepared = run_until(pipeline, step.needs, address, quiet)
-    if not prepared.ok:
-        return _outcome(prepared)
+    if not (prepared := run_until(pipeline, step.needs, address, quiet)).ok:
+        return _after(tick, prepared)
     found = survey(pipeline, step.name)
     recipe = found.identities[step.name]
     if last and last.recipe == recipe:
         init = last.init
-    elif (
-        last
-        and (new := _new_samples(pipeline, step, found.outputs, last)) < schedule.min_new_samples
-    ):
-        return {
-            "outcome": "waiting",
-            "detail": f"{new:,} of {schedule.min_new_samples:,} new samples",
-        }
     else:
+        wanted = schedule.min_new_samples
+        if last and wanted and (new := _new_samples(pipeline, step, found.outputs, last)) < wanted:
+            return tick.ended("waiting", f"{new:,} of {wanted:,} new samples")
         init = _champion(pipeline) if schedule.warm_start else None
-    warm = {f"{step.name}.{key}": None for key in FROM_INIT} | {f"{step.name}.init": init}
-    result = run(
-        file, overrides={**overrides, **warm} if init else overrides, address=address, quiet=quiet
-    )
-    model = result.steps[step.name].digest if result.ok else None
-    return _outcome(result) | (
-        {"trained": Training(recipe=recipe, init=init, model=model)} if model else {}
-    )
+    if init:
+        warm = dict.fromkeys(FROM_INIT) | {"init": init}
+        overrides = {**overrides, **{f"{step.name}.{key}": own for key, own in warm.items()}}
+    result = run(file, overrides=overrides, address=address, quiet=quiet)
+    if result.ok and (model := result.steps[step.name].digest):
+        last = Training(recipe=recipe, init=init, model=model)
+    return _after(tick, result, trained=last)
 
 
-def _outcome(result: RunResult) -> dict[str, Any]:
-    steps = [
-        *result.steps.items(),
-        *(own for variant in result.variants for own in variant.steps.items()),
-    ]
-    decision = result.promotion
+def _after(tick: Tick, result: RunResult, **facts: object) -> Tick:
+    runs = [variant.steps for variant in result.variants] or [result.steps]
+    steps = [pair for own in runs for pair in own.items()]
     notes = [f"{name}: {step.error}" for name, step in steps if step.status == "failed"]
-    notes += [str(decision)] if decision and decision.is_new else []
-    worked = any(step.status == "ran" for _, step in steps) or bool(notes)
-    outcome = "failed" if not result.ok else "ran" if worked else "unchanged"
-    return {"outcome": outcome, "detail": "\n".join(notes), "run_id": result.run_id}
+    if result.promotion and result.promotion.is_new:
+        notes.append(str(result.promotion))
+    worked = notes or any(step.status == "ran" for _, step in steps)
+    outcome: Outcome = "failed" if not result.ok else "ran" if worked else "unchanged"
+    return tick.ended(outcome, "\n".join(notes), run_id=result.run_id, **facts)
 
 
 def _new_samples(

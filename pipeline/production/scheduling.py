@@ -55,16 +55,15 @@ def tick(
         ticks = latest_ticks(pipeline, 1)
         if not is_ours or not (due := _due(schedule, ticks, now)):
             return None
-        begun = save(
-            pipeline, Tick(due=due, outcome="running", trained=ticks[-1].trained if ticks else None)
-        )
+        trained = ticks[-1].trained if ticks else None
+        done = save(pipeline, Tick(due=due, outcome="running", trained=trained))
         try:
-            fields = retrain(file, overrides or {}, begun.trained, address, quiet)
-        except Exception as error:
-            fields = {"outcome": "failed", "detail": redact(str(error) or repr(error))}
-        if fields["outcome"] == "failed" and webhook:
-            fields["detail"] += _notify(webhook, pipeline, begun.model_copy(update=fields))
-        return save(pipeline, begun.model_copy(update=fields))
+            done = retrain(file, overrides or {}, done, address, quiet)
+        except Exception as error:  # Unattended, even a missing source must be told.
+            done = done.ended("failed", redact(str(error) or repr(error)))
+        if done.outcome == "failed" and webhook:
+            done = done.ended("failed", done.detail + _notify(webhook, pipeline, done))
+        return save(pipeline, done)
 
 
 def schedule(
@@ -75,9 +74,8 @@ def schedule(
     tell: Callable[[str], None] = print,
 ) -> None:
     """Ticks until it is interrupted. The file is read anew each time."""
-    tell(
-        f"The next run is due at {schedule_status(file, overrides=overrides).next:%Y-%m-%d %H:%M %Z}."
-    )
+    due = schedule_status(file, overrides=overrides).next
+    tell(f"The next run is due at {due:%Y-%m-%d %H:%M %Z}.")
     while True:
         try:
             if done := tick(file, overrides=overrides, address=address):

@@ -1,7 +1,7 @@
 """A schedule's state in the root: a record for each time that it came due."""
 
 from datetime import UTC, datetime, timedelta
-from typing import Literal
+from typing import Literal, Self
 
 from pydantic import BaseModel
 
@@ -10,6 +10,7 @@ from pipeline.spec import Pipeline
 from stages.output import Record, overwrite, read_records
 
 LOOKING_BACK = [timedelta(minutes=1) * 4**power for power in range(12)]
+Outcome = Literal["running", "ran", "unchanged", "waiting", "failed"]
 
 
 class Training(BaseModel):
@@ -24,10 +25,13 @@ class Training(BaseModel):
 
 class Tick(Record):
     due: datetime
-    outcome: Literal["running", "ran", "unchanged", "waiting", "failed"]
+    outcome: Outcome
     detail: str = ""
     run_id: str | None = None
     trained: Training | None = None
+
+    def ended(self, outcome: Outcome, detail: str, **facts: object) -> Self:
+        return self.model_copy(update={"outcome": outcome, "detail": detail, **facts})
 
     def __str__(self) -> str:
         return f"{self.due:%Y-%m-%d %H:%M %Z}  {self.outcome}  {self.detail}".rstrip()

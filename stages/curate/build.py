@@ -1,5 +1,7 @@
 """The order in which `curate` does its work."""
 
+from collections.abc import Mapping
+
 import numpy as np
 import pyarrow as pa
 
@@ -36,9 +38,9 @@ def curate(context: Context, stage: Curate) -> Output:
     given = [*inputs, *filter(None, [frozen])]
     tars = {tar.path: tar for dataset in given for tar in dataset.output.tars}
     with Corpus.sized_for(context, [*given, *held_out]) as corpus:
-        work = _filter(corpus, stage, inputs)
+        scored = _filter(corpus, stage, inputs)
         _choose(corpus, stage, held_out, frozen)
-        work["captions_edited"] = sum(corpus.each(_count_edited, corpus.blocks).values())
+        edited = sum(corpus.each(_count_edited, corpus.blocks).values())
         put_in_order(corpus, stage.seed if stage.shuffle else None)
         copied = {}
         if stage.stores_shards():
@@ -49,8 +51,7 @@ def curate(context: Context, stage: Curate) -> Output:
     splits = stage.shares or {name: 0 for own in inputs for name in own.output.subsets if name}
     output = summarise(parts, tars | {tar.path: tar for tar in copied}, splits)
     if output.metrics["samples"] == len(frozen or ()) and output.metrics["rejected"]:
-        reason, count = max(rejections_of(output.metrics).items(), key=lambda r: RULES.index(r[0]))
-        raise Failure(_nothing_kept(stage, reason, count))
+        raise Failure(_nothing_kept(stage, rejections_of(output.metrics)))
     account_for(context, parts, output, max_rejected=1)
     for name in (name for name in stage.shares or () if not output.metrics[f"split/{name}"]):
         context.log(Note(f"The split {name} is empty: the samples form too few separate groups."))
@@ -60,11 +61,12 @@ def curate(context: Context, stage: Curate) -> Output:
     log_samples(context, output)
     output = output.with_fields(stored_with=inputs[0].output.stored_with)
     built = sum(copied.values())
-    return output.with_metrics(**work, shards_built=built, shards_reused=len(output.tars) - built)
+    work = {"processed": scored, "shards_built": built, "shards_reused": len(output.tars) - built}
+    return output.with_metrics(captions_edited=edited, **work)
 
 
-def _filter(corpus: Corpus, stage: Curate, inputs: list[Dataset]) -> dict[str, int]:
-    """Returns the work that it took."""
+def _filter(corpus: Corpus, stage: Curate, inputs: list[Dataset]) -> int:
+    """Returns how many pairs it had to score."""
     corpus.announce("applying the rules")
     files = corpus.context.files.get("blocked_words_file", ())
     listed = (word for file in files for word in read_words(file))
@@ -76,9 +78,7 @@ def _filter(corpus: Corpus, stage: Curate, inputs: list[Dataset]) -> dict[str, i
         frequency.drop_repeated(corpus, stage.max_caption_repeats)
     if stage.vocabulary:
         frequency.drop_rare(corpus, stage.vocabulary)
-    return {
-        "processed": drop_mismatched(corpus, stage, stage.score_with) if stage.score_with else 0
-    }
+    return drop_mismatched(corpus, stage, stage.score_with) if stage.score_with else 0
 
 
 def _choose(corpus: Corpus, stage: Curate, held_out: list[Dataset], frozen: Dataset | None) -> None:
@@ -102,8 +102,9 @@ def _count_edited(block: pa.Table) -> int:
     return int(np.sum(np.asarray(block["edited"]) & is_open(block)))
 
 
-def _nothing_kept(stage: Curate, reason: str, count: int) -> str:
+def _nothing_kept(stage: Curate, counts: Mapping[str, int]) -> str:
+    reason = max(counts, key=RULES.index)
     value = stage.chosen().get(reason)
     origin = f", with preset {stage.preset}" if stage.preset else ""
     rule = f"{reason} ({value}{origin})" if value else reason
-    return f"{rule} dropped all of the {count:,} samples that reached it; loosen it."
+    return f"{rule} dropped all of the {counts[reason]:,} samples that reached it; loosen it."
