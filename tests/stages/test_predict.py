@@ -157,12 +157,12 @@ def test_a_registered_model_has_a_card_loads_elsewhere_and_is_served(
     monkeypatch.setenv("MLFLOW_TRACKING_URI", trained.tracking)
     client, run_id = trained.mlflow().client, trained.result.steps["model"].run_id
     (logged,) = trained.mlflow().models_of(client.get_run(run_id))
-    client.create_registered_model("colours")
-    client.create_model_version("colours", logged.model_uri)
-    client.set_registered_model_alias("colours", "best", "1")
-    assert pipeline.lineage(trained.file, NAMES[0]).models[0].versions == ["models:/colours/1"]
+    client.create_registered_model("hues")
+    client.create_model_version("hues", logged.model_uri)
+    client.set_registered_model_alias("hues", "best", "1")
+    assert pipeline.lineage(trained.file, NAMES[0]).models[0].versions == ["models:/hues/1"]
     (label,) = pipeline.predict(
-        "models:/colours@best", trained.paths[0], file=trained.file, labels=LABELS
+        "models:/hues@best", trained.paths[0], file=trained.file, labels=LABELS
     )
     assert label.label == "red"
     (card,) = (trained.root / "models").rglob("README.md")
@@ -184,7 +184,7 @@ def test_a_registered_model_has_a_card_loads_elsewhere_and_is_served(
     environment |= {"MLFLOW_ALLOW_PICKLE_DESERIALIZATION": "false"}
     environment["PATH"] = f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"
     command = (
-        f"mlflow models serve -m models:/colours@best --env-manager local -h 127.0.0.1 -p {port}"
+        f"mlflow models serve -m models:/hues@best --env-manager local -h 127.0.0.1 -p {port}"
     )
     server = psutil.Popen(command.split(), env=environment, cwd=tmp_path)
 
