@@ -183,9 +183,7 @@ def test_a_registered_model_has_a_card_loads_elsewhere_and_is_served(
     environment = os.environ | MLFLOW_ENVIRONMENT
     environment |= {"MLFLOW_ALLOW_PICKLE_DESERIALIZATION": "false"}
     environment["PATH"] = f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"
-    command = (
-        f"mlflow models serve -m models:/hues@best --env-manager local -h 127.0.0.1 -p {port}"
-    )
+    command = f"mlflow models serve -m models:/hues@best --env-manager local -h 127.0.0.1 -p {port}"
     server = psutil.Popen(command.split(), env=environment, cwd=tmp_path)
 
     def ask(rows, **params):
