@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from cluster.session import Cluster
 from pipeline.results import StepResult
 from pipeline.spec import Step
+from stages.stage import DATA_KINDS
 
 
 class Company:
@@ -18,5 +19,5 @@ class Company:
     def turn(self, step: Step, identity: str) -> AbstractContextManager[object]:
         """The same work is done by whichever comes first. Data steps always take turns, since
         different ones may want the same images."""
-        is_data = step.stage.produces in ("dataset", "links")
+        is_data = step.stage.produces in DATA_KINDS
         return self._locks.setdefault("data" if is_data else identity, threading.Lock())

@@ -17,6 +17,7 @@ from pipeline.spec import Pipeline, Step
 from stages.events import Artifact, Event, Metrics
 from stages.output import Output
 from stages.settings import Location, Reference
+from stages.stage import DATA_KINDS
 
 if TYPE_CHECKING:
     from pipeline.experiment import Experiment
@@ -184,7 +185,7 @@ class Tracker:
         run.send(lambda e, run_id: e.log_params(run_id, {"stage": step.stage_name} | step.settings))
         self._parent.send(lambda e, run_id: e.log_params(run_id, chosen))
         for _, reference in step.stage.values_of(Reference):
-            if self._pipeline.steps[reference.step].stage.produces in ("dataset", "links"):
+            if self._pipeline.steps[reference.step].stage.produces in DATA_KINDS:
                 output = inputs[reference.step]
                 uri = self._pipeline.storage.url(output.folder or "")
                 digest = output.digest_of(reference.part)

@@ -97,4 +97,6 @@ class Output(BaseModel):
 
     def whole_index_digest(self, split: str | None) -> str:
         """Starts as `digest_of`, and also covers the columns and rows which that leaves out."""
+        if not self.subsets:  # A model has no index.
+            return self.digest
         return self.digest_of(split) + digest([file.sha256 for file in self.files])

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 Kind = Literal["links", "dataset", "model", "scores"]
 KINDS = {"links": "a list of links", "dataset": "a dataset", "model": "a model", "scores": "scores"}
+DATA_KINDS = ("dataset", "links")
 Leaf = TypeVar("Leaf")
 
 

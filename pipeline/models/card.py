@@ -8,6 +8,7 @@ from pipeline.quiet import redact
 from pipeline.spec import Pipeline, Step
 from stages.output import Output
 from stages.settings import Location, Reference
+from stages.stage import DATA_KINDS
 
 
 def scorers_of(pipeline: Pipeline, model: Step) -> list[Step]:
@@ -46,7 +47,7 @@ def model_card(pipeline: Pipeline, model: Step, outputs: Mapping[str, Output]) -
 
 def _data(steps: Sequence[Step], outputs: Mapping[str, Output]) -> Iterator[Sequence[object]]:
     for step in steps:
-        if step.stage.produces in ("dataset", "links"):
+        if step.stage.produces in DATA_KINDS:
             output = outputs[step.name]
             origins = [
                 own

@@ -37,7 +37,16 @@ def run(
     A step that fails raises nothing: see `ok` and each step's `error`. Steps that do not need it
     still run. If the file has a sweep, `parallel` of its variants run at a time.
     """
-    variants = variants_of(file, overrides)
+    return _run_variants(variants_of(file, overrides), until, address, parallel, quiet)
+
+
+def _run_variants(
+    variants: Sequence[Pipeline],
+    until: str | None,
+    address: str | None,
+    parallel: int | None,
+    quiet: bool,
+) -> RunResult:
     first = variants[0]
     if not first.varied:
         return run_until(first, [until], address, quiet)
@@ -76,11 +85,12 @@ def sweep(
 ) -> RunResult:
     """As `run`, with `settings` in place of the file's `sweep`."""
     given = {**(overrides or {}), **({"sweep": settings} if settings else {})}
-    if not variants_of(file, given)[0].varied:
+    variants = variants_of(file, given)
+    if not variants[0].varied:
         raise SettingsError(
             "Say what to vary, such as model.lr=3e-4,1e-3, or add `sweep` to the file."
         )
-    return run(file, overrides=given, until=until, address=address, parallel=parallel, quiet=quiet)
+    return _run_variants(variants, until, address, parallel, quiet)
 
 
 def _is_done(variant: Pipeline, until: str | None) -> bool:

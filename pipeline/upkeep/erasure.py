@@ -21,8 +21,9 @@ def erase(pipeline: Pipeline, takedowns: Sequence[str]) -> list[str]:
     storage, contents = pipeline.storage, Contents.of(pipeline.storage)
     blocklist = Blocklist.read(storage)
     keys = {key for own in read_records(storage, Takedown, takedowns).values() for key in own.keys}
+    damaged = set(storage.damaged(contents.shard_files))
     tars = {
-        receipt.tar.path: erase_from_shard(storage, path, receipt, blocklist)
+        receipt.tar.path: erase_from_shard(storage, path, receipt, blocklist, damaged)
         for path, receipt in contents.receipts.items()
     }
     _amend_datasets(contents, blocklist, tars)

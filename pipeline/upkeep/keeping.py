@@ -10,9 +10,9 @@ from pipeline.leases import Lease
 from pipeline.planner import survey
 from pipeline.registry import versions_by_result
 from pipeline.spec import Pipeline
+from stages.stage import DATA_KINDS
 
 KEEP_TAG = "keep"
-DATA = ("dataset", "links")
 
 
 class Wanted:
@@ -41,11 +41,11 @@ class Wanted:
             name
             for run in (*last_runs, *self._live)
             for name, step in run.steps.items()
-            if step.produces in DATA and step.status in ("running", "failed")
+            if step.produces in DATA_KINDS and step.status in ("running", "failed")
         }
         for identity, step in self._described.items():
             path = catalog.latest(identity)
-            if step.stage.produces in DATA and not (path and catalog.is_whole(path)):
+            if step.stage.produces in DATA_KINDS and not (path and catalog.is_whole(path)):
                 names.add(step.name)
         return sorted(names)
 

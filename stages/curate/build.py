@@ -19,7 +19,7 @@ from stages.curate.stage import Curate
 from stages.curate.words import read_words
 from stages.events import Note
 from stages.output import Output
-from stages.shards.dataset import Dataset
+from stages.shards.dataset import Dataset, require_samples
 from stages.shards.pool import COPIES, Pool
 from stages.shards.summary import rejections_of, summarise
 from stages.shards.writer import ROWS_PER_PART, account_for, log_samples
@@ -30,8 +30,7 @@ MOST_SLOW_ROWS_WITHOUT_RAY = 150_000
 
 def curate(context: Context, stage: Curate) -> Output:
     inputs = list(map(context.dataset, stage.from_))
-    if not sum(map(len, inputs)):
-        raise Failure(f"{', '.join(stage.from_)} has no samples; give that split a larger share.")
+    require_samples(", ".join(stage.from_), *inputs)
     check_columns(stage, inputs)
     held_out = list(map(context.dataset, stage.decontaminate))
     frozen = frozen_set(context.storage, stage.freeze_test) if stage.freeze_test else None

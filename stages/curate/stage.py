@@ -164,7 +164,7 @@ class Curate(SizeLimits, Stage):
             raise SettingsError(f"{reference} is also in from, so all of it would go.", setting)
 
     def input_digest(self, reference: Reference, output: Output) -> str:
-        return output.whole_index_digest(reference.part) if output.subsets else output.digest
+        return output.whole_index_digest(reference.part)
 
     def split_names(self) -> list[str] | None:
         return list(self.shares) if self.shares else None

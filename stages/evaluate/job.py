@@ -6,7 +6,6 @@ from pkgutil import resolve_name
 
 import torch
 
-from cluster.errors import Failure
 from cluster.storage import Stored
 from cluster.worker import Worker
 from stages.evaluate import TASKS
@@ -20,7 +19,7 @@ from stages.models.devices import device_of
 from stages.models.files import model_files
 from stages.models.method import Captions
 from stages.output import Output
-from stages.shards.dataset import Dataset
+from stages.shards.dataset import Dataset, require_samples
 from stages.shards.pages import layout_of
 
 
@@ -33,8 +32,7 @@ def evaluate(
     folder: str,
 ) -> Output:
     for name, dataset in datasets.items():
-        if not len(dataset):
-            raise Failure(f"{name} has no samples; give that split a larger share.")
+        require_samples(name, dataset)
     trial = Trial(settings, place, datasets, device_of(worker), worker.send)
     metrics: dict[str, float] = {}
     for task in settings.tasks or [_usual_task(trial)]:

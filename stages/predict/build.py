@@ -1,6 +1,5 @@
 """Has the cluster answer for the images that are new, then writes the table and the index."""
 
-from cluster.errors import Failure
 from cluster.worker import Deferred
 from stages.corpus.corpus import Corpus
 from stages.corpus.rows import Role
@@ -12,7 +11,7 @@ from stages.predict.parts import PartWriter, id_types, integer_columns
 from stages.predict.question import Question
 from stages.predict.stage import Predict
 from stages.predict.tables import ANSWERS
-from stages.shards.dataset import Dataset
+from stages.shards.dataset import Dataset, require_samples
 from stages.shards.memo import Memo
 from stages.shards.summary import summarise
 from stages.shards.writer import account_for, log_samples
@@ -24,8 +23,7 @@ IMAGES_PER_TASK, PAGES_PER_TASK = 512, 32
 
 def predict(context: Context, stage: Predict) -> Output:
     dataset, question = context.dataset(stage.from_), Question.taken_from(stage)
-    if not len(dataset):
-        raise Failure(f"{stage.from_} has no samples; give that split a larger share.")
+    require_samples(stage.from_, dataset)
     model = digest_of_model(stage.model, context, "model")
     name = digest([REVISION, model, question.chosen(), stage.precision])[:16]
     memo = Memo(context.storage, f"answers-{name}", ANSWERS)

@@ -24,7 +24,7 @@ from stages.sources.entry import as_columns
 def integer_columns(section: Dataset) -> dict[str, bool]:
     """Each kept column, with whether all its values are whole numbers."""
     found: dict[str, bool] = {}
-    for row in section.all_rows():
+    for row in section.all_rows(["columns"]):
         for name, cell in from_json(row.columns or "{}").items():
             is_whole = cell is None or (type(cell) is int and abs(cell) < 2**63)
             found[name] = found.get(name, True) and is_whole

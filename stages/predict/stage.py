@@ -37,7 +37,7 @@ class Predict(Question, Stage):
         return model_source_files("model", self.model)
 
     def input_digest(self, reference: Reference, output: Output) -> str:
-        return output.whole_index_digest(reference.part) if output.subsets else output.digest
+        return output.whole_index_digest(reference.part)
 
     def split_names(self) -> None:
         return None

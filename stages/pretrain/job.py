@@ -38,7 +38,7 @@ from stages.pretrain.stage import Pretrain
 from stages.pretrain.team import Team, join_team
 from stages.pretrain.trainer import Trainer
 from stages.settings import Reference
-from stages.shards.dataset import Dataset
+from stages.shards.dataset import Dataset, require_samples
 from stages.shards.disk_cache import DiskCache
 
 CACHE_DISK_SHARE = 0.5
@@ -55,8 +55,7 @@ def train(
     """Returns the model's files on rank 0."""
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # Its threads would compete with torch's.
     for name, dataset in datasets.items():
-        if not len(dataset):
-            raise Failure(f"{name} has no samples; give that split a larger share.")
+        require_samples(name, dataset)
         if not any(islice(captions_of(dataset), 1000)):
             lacked = "text" if METHODS[settings.method].reads_pages else "captioned sample"
             raise Failure(f"{name} has no {lacked}.")

@@ -64,10 +64,10 @@ class Dataset:
             [json.loads(own or "{}") for own in part["columns"][:1000].to_pylist()] if part else []
         )
 
-    def all_rows(self) -> Iterator[Row]:
+    def all_rows(self, columns: Sequence[str] | None = None) -> Iterator[Row]:
         """A row for every input, whatever its split, rejected ones included."""
         for number in range(len(self.output.files)):
-            yield from to_rows(self._read(number))
+            yield from to_rows(self._read(number, columns))
 
     def images(self, rows: Sequence[Row]) -> Iterator[bytes]:
         return checked_images(self.storage, rows)
@@ -92,3 +92,8 @@ def checked_images(storage: Storage, rows: Sequence[Row]) -> Iterator[bytes]:
         if image is None:
             raise Failure(f"An image in {row.tar} is damaged; `verify --repair` rebuilds it.")
         yield image
+
+
+def require_samples(name: str, *datasets: Dataset) -> None:
+    if not any(map(len, datasets)):
+        raise Failure(f"{name} has no samples; give that split a larger share.")

@@ -3,7 +3,7 @@
 import posixpath
 import re
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -19,9 +19,11 @@ from stages.shards.tar import BLOCK, TarWriter
 from stages.shards.writer import write_part
 
 
-def erase_from_shard(storage: Storage, path: str, receipt: Receipt, blocklist: Blocklist) -> Stored:
+def erase_from_shard(
+    storage: Storage, path: str, receipt: Receipt, blocklist: Blocklist, damaged: Container[Stored]
+) -> Stored:
     """Returns the tar as it is now. It keeps its name and size, so all other offsets hold."""
-    if storage.damaged([receipt.index]):  # Nothing can say what the tar holds.
+    if receipt.index in damaged:  # Nothing can say what the tar holds.
         storage.remove(path)
         return receipt.tar
     if not _holds_any(storage, receipt.index, blocklist):
@@ -29,7 +31,7 @@ def erase_from_shard(storage: Storage, path: str, receipt: Receipt, blocklist: B
     rows, tar = receipt.rows(storage), receipt.tar
     blocked = [row for row in rows if row.tar and blocklist.blocks(row)]
     _erase_memos(storage, tar.path, blocked)
-    if storage.damaged([tar]):
+    if tar in damaged:
         storage.remove(tar.path)
     elif blocked:
         tar = _blank(storage, tar, [row.offset for row in rows if row.tar], blocked)
