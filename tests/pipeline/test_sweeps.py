@@ -196,3 +196,15 @@ def test_a_run_is_reproduced_from_its_id_alone(project, tmp_path):
     )
     assert set(statuses(again).values()) == {"ran"}
     assert again.steps["model"].digest == past.steps["model"].digest
+
+
+def test_the_commands(project):
+    define(project)
+    swept = project.command(
+        "sweep", "pipeline.yaml", "scores.level=1,2", "--parallel", "1", "--json"
+    )
+    assert [own["settings"] for own in swept["variants"]] == [{"scores.level": n} for n in (1, 2)]
+    best = project.command("compare", "pipeline.yaml").splitlines()[2].split()
+    assert best == ["2", "2.000", "1", swept["variants"][1]["run_id"]]
+    again = project.command("reproduce", "pipeline.yaml", best[-1], "--json")
+    assert again["steps"]["scores"]["metrics"]["task/top1"] == 2
